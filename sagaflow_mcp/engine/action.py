@@ -1,0 +1,83 @@
+"""What the engine knows about a tool, however it was declared."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from sagaflow_mcp.model.errors import Refused
+from sagaflow_mcp.model.settings import Retry
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Arguments:
+    values: dict[str, Any]  # validated, as the tool takes them
+    data: dict[str, Any]  # the same as JSON, secrets included
+    identity: dict[str, Any] | None = None  # what makes two calls identical, if not all of `data`
+    given: dict[str, Any] | None = None  # as sent, if validating `data` would change it
+    secrets: set[str] = field(default_factory=set)
+    request: Any = None  # whatever the way in wants to hand to the tool; None when no client is waiting
+
+
+class Codec:
+    """Turns a result or a state into JSON and back. This one is for values that are JSON already."""
+
+    def dump(self, value: Any, secrets: set[str]) -> Any:
+        """Adds the secrets that it meets to `secrets`. Raises if the value cannot be stored."""
+        return value
+
+    def load(self, data: Any) -> Any:
+        return data
+
+
+Hook = Callable[[Arguments], Awaitable[T]]
+Announcement = tuple[str, Any]
+
+
+def _as_given(given: dict[str, Any]) -> Arguments:
+    return Arguments(given, given)
+
+
+@dataclass(kw_only=True, eq=False)
+class Action:
+    name: str
+    kind: Literal["read", "step", "irreversible", "saga"]
+    run: Hook[Any]
+    parse: Callable[[dict[str, Any]], Arguments] = _as_given
+    results: Codec = field(default_factory=Codec)
+    states: Codec = field(default_factory=Codec)
+
+    undo: Callable[[Any], Awaitable[Any]] | None = None
+    state: Hook[Any] | None = None
+    check: Hook[Any] | None = None
+    preview: Hook[Any] | None = None
+    resource: Hook[Any] | None = None
+    key: Hook[Any] | None = None
+    approve: Hook[bool | str] | None = None  # text says why
+    announce: Callable[[Any], Awaitable[list[Announcement]]] | None = None
+
+    idempotent: bool = False
+    retry_safe: bool = False
+    undo_retry_safe: bool = False
+    check_proves_state: bool = False  # what `check` confirms is all of `state`, so undo may rely on it
+    turn: str | None = None  # what its writes queue for, if wider than `resource`
+    refusals: tuple[type[BaseException], ...] = ()
+    also_refusal: Callable[[BaseException], bool] | None = None
+    retry: Retry | None = None
+    undo_retry: Retry | None = None
+    timeout: float | None = None
+    secret_fields: frozenset[str] = frozenset()
+    own_key: bool = False  # it has a parameter named idempotency_key
+
+    durable: bool = False
+    namespace: dict[str, Any] = field(default_factory=dict)  # a saga's globals, where its steps' hooks live
+    origin: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # how to find it in such a namespace
+
+    def is_refusal(self, error: BaseException) -> bool:
+        if isinstance(error, (Refused, *self.refusals)):
+            return True
+        return self.also_refusal is not None and self.also_refusal(error)
+
+    def turn_for(self, resource: str | None) -> str | None:
+        return self.turn or resource or (f"tool {self.name}" if self.state else None)

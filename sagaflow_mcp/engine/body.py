@@ -1,0 +1,237 @@
+"""A Python saga's body while it runs: each step that it takes goes through here."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sagaflow_mcp.engine import current, effects, hooks, intents, reads
+from sagaflow_mcp.engine.action import Action, Announcement, Arguments
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.turns import TakeTurn
+from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
+from sagaflow_mcp.model.records import Origin, Run, Step
+
+
+@dataclass(frozen=True)
+class Proposed:
+    """What an irreversible call returns in an inline saga. It runs after the body, once approved."""
+
+    step_id: str
+    tool: str
+
+
+class Place(NamedTuple):
+    """Where in a run the calling code is: `prefix` names the nested sagas around it."""
+
+    body: "Body"
+    prefix: str
+
+
+class Slot(NamedTuple):
+    seq: int
+    name: str
+    reply: asyncio.Future[Any]
+
+
+class Body:
+    def __init__(self, engine: Engine, run: Run, saga: Action) -> None:
+        self.engine, self.run, self.saga = engine, run, saga
+        self.started = 0
+        self.going: dict[int, Slot] = {}
+        self.never_awaited: dict[object, str] = {}
+        self.announcing: list[Step] = []
+        self.nested_announcements: list[Announcement] = []
+        self.has_proposals = False
+        self.ended = False
+        # Once set, the run cannot complete, whatever the body catches.
+        self.doom: Exception | None = None
+        self.failed_step: str | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._names: Counter[str] = Counter()
+
+    def label(self, name: str) -> str:
+        self._names[name] += 1
+        count = self._names[name]
+        return name if count == 1 else f"{name}#{count}"
+
+    def expect(self, name: str, call: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+        """Wrap a call made by a plain function, so that forgetting to await it fails the run by name."""
+        token = object()
+        self.never_awaited[token] = name
+
+        async def awaited() -> Any:
+            del self.never_awaited[token]
+            return await call()
+
+        return awaited()
+
+    def next_slot(self, name: str) -> Slot:
+        if self.ended:
+            raise UsageError(f"{name} was called after its saga's body had ended, so it did not run.")
+        if self.doom is not None:
+            raise self.doom
+        self.started += 1
+        slot = Slot(self.started, self.label(name), asyncio.get_running_loop().create_future())
+        self.going[slot.seq] = slot
+        return slot
+
+    async def step(self, action: Action, arguments: Arguments, prefix: str) -> Any:
+        work = Work(self.engine, action, arguments, self.run.tenant, self.run.actor)
+        if action.kind == "read" and not self.saga.durable and action.origin is None:
+            return await reads.read(work, self.run.id)
+        slot = self.next_slot(prefix + action.name)
+        return await self.carry(slot, self.take(slot, work))
+
+    def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
+        """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
+        task = self.engine.spawn(self._guarded(slot, work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return slot.reply
+
+    async def _guarded(self, slot: Slot, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self.fail(slot, error, fatal=not (isinstance(error, SagaFlowError) and error.code == "refused"))
+
+    def answer(self, slot: Slot, value: Any) -> None:
+        self.going.pop(slot.seq, None)
+        if not slot.reply.done():
+            slot.reply.set_result(value)
+
+    def fail(self, slot: Slot, error: Exception, *, fatal: bool) -> None:
+        self.going.pop(slot.seq, None)
+        if self.doom is None:
+            self.failed_step = slot.name
+            self.doom = error if fatal else None
+        if not slot.reply.done():
+            slot.reply.set_exception(error)
+            slot.reply.exception()  # the body may have stopped waiting
+
+    async def take(self, slot: Slot, work: Work) -> None:
+        engine, action = self.engine, work.action
+        intent = await intents.intend(work, slot.name)
+        registered = engine.actions.get(action.name) is action
+        if not registered:
+            found = action.origin(self.saga.namespace) if action.origin else {}
+            intent.detail["origin"] = Origin(saga=self.saga.name, **found)  # type: ignore[typeddict-item]
+        holder = f"step {slot.name} of run {self.run.id}"
+        async with TakeTurn(engine, action.turn_for(intent.resource), self.run.tenant, holder) as turn:
+            if action.state is not None:
+                await work.take_before()
+            step = await self._add(slot, intent)
+            if not registered:
+                hooks.remember(engine, step, action)
+            if step.status == "started":
+                work.bind(step)
+                if action.timeout is not None:
+                    late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
+                    work.on_overdue = lambda: self.fail(slot, late, fatal=True)
+                outcome = await effects.perform(work, step)
+                step = await self._record(step, outcome, turn)
+        if step.status == "proposed":
+            return await self.proposed(slot, work, step)
+        if not registered and step.status == "completed" and not self.saga.durable:
+            hooks.remember(engine, step, action, outcome.value)
+        await self.deliver(slot, work, step, outcome)
+
+    async def _add(self, slot: Slot, intent: intents.Intent) -> Step:
+        def add(tx: Transaction) -> Step:
+            self.require_forward(tx)
+            why = intents.why_hold(tx, intent, self.run, slot.seq)
+            if why and intent.work.action.kind == "step" and not self.saga.durable:
+                raise UsageError(
+                    f"{slot.name} needs approval ({why}), and an inline saga cannot wait for a person. "
+                    "Declare the saga with durable=True."
+                )
+            return intents.add(tx, intent, self.run, slot.seq, why)
+
+        while True:
+            try:
+                return await self.engine.journal.write(add)
+            except intents.PreviewNeeded:
+                await intent.make_preview()
+            except JournalError:
+                intents.disown(self.engine, intent.step)
+                raise
+
+    def require_forward(self, tx: Transaction) -> None:
+        if not tx.read(queries.goes_forward(self.run.id, self.engine.owner.id)):
+            raise SagaFlowError("run_closed", f"run {self.run.id} was stopped, so it takes no more steps.")
+
+    def _record(self, step: Step, outcome: effects.Outcome, turn: TakeTurn) -> asyncio.Future[Step]:
+        def write(tx: Transaction) -> Step:
+            turn.end(tx)
+            return effects.write_outcome(tx, step, outcome, told=False)
+
+        turn.ended = True
+        # Written before the body goes on, and synced with the next intent or with the close.
+        return self.engine.journal.write(write, sync=False, keep=True)
+
+    async def proposed(self, slot: Slot, work: Work, step: Step) -> None:
+        self.has_proposals = True
+        self.answer(slot, Proposed(step.id, step.tool))
+
+    async def deliver(self, slot: Slot, work: Work, step: Step, outcome: effects.Outcome) -> None:
+        if outcome.fault is not None:
+            self.fail(slot, UsageError(f"{slot.name} happened, but {outcome.fault}."), fatal=True)
+        elif step.status == "completed":
+            if "announce" in outcome.detail:
+                self.announcing.append(step)
+            self.answer(slot, outcome.value)
+        else:
+            error = outcome.error or SagaFlowError("outcome_unknown", f"{slot.name} is {step.status}.", step)
+            self.fail(slot, error, fatal=step.status != "failed")
+
+    async def wait(self, name: str, seconds: float | None, event: str | None) -> Any:
+        verb = "sleep" if event is None else "wait_for_event"
+        self.doom = UsageError(f"{verb}({name!r}) needs a saga that can wait. Declare it with durable=True.")
+        raise self.doom
+
+    async def nest(self, saga: Action, arguments: Arguments, prefix: str) -> Any:
+        """A saga called from a saga: its steps join this run, under its name."""
+        if saga.durable and not self.saga.durable:
+            raise UsageError(f"The durable saga {saga.name} cannot be part of an inline one. Use start().")
+        token = current.frame.set(Place(self, f"{self.label(prefix + saga.name)}/"))
+        try:
+            value = await saga.run(arguments)
+        finally:
+            current.frame.reset(token)
+        outcome = effects.Outcome("completed", value)
+        await effects.finish(Work(self.engine, saga, arguments, self.run.tenant, self.run.actor), outcome)
+        if outcome.fault is not None:
+            self.doom = UsageError(f"{saga.name} finished, but {outcome.fault}.")
+            raise self.doom
+        self.nested_announcements += outcome.detail.get("announce", ())
+        return value
+
+    async def play(self, arguments: Arguments) -> Any:
+        """Run the body. Whatever it does, no step of it is still going when this returns."""
+        token = current.frame.set(Place(self, ""))
+        try:
+            value = await self.saga.run(arguments)
+            await self._refuse_loose_steps()
+            if self.doom is not None:
+                raise self.doom
+            return value
+        finally:
+            self.ended = True
+            current.frame.reset(token)
+
+    async def _refuse_loose_steps(self) -> None:
+        if self.never_awaited:
+            await asyncio.sleep(0)  # a step handed to create_task starts now, and is named below
+        if loose := [slot.name for slot in self.going.values()] or list(self.never_awaited.values()):
+            self.failed_step = loose[0]
+            state = "still going" if self.going else "never awaited"
+            raise UsageError(f"The saga returned with {', '.join(loose)} {state}. Await every step.")
+
+    async def settle(self) -> None:
+        while pending := [task for task in self._tasks if not task.done()]:
+            await asyncio.wait(pending)

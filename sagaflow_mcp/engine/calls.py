@@ -1,0 +1,263 @@
+"""A guarded call from start to answer: claim, journal the intent, run, journal the outcome."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from sagaflow_mcp.engine import answers, effects, intents, reads, runs, sagas, settling
+from sagaflow_mcp.engine.action import Action, Arguments
+from sagaflow_mcp.engine.answers import CallResult
+from sagaflow_mcp.engine.body import Body
+from sagaflow_mcp.engine.claims import Claim, Claimed, Options
+from sagaflow_mcp.engine.core import Engine, Patience
+from sagaflow_mcp.engine.turns import TakeTurn, wait_out
+from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.model.errors import JournalError, NeedsInput, SagaFlowError, receipt_of
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step
+from sagaflow_mcp.model.values import excess
+
+_OPTION_CHARACTERS_MAX = 512
+
+
+def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Arguments, Options]:
+    """Split a write's three added arguments from its own, and validate both."""
+    limits, options = engine.limits, Options()
+    if problem := excess(given, max_bytes=limits.argument_bytes, max_depth=limits.nesting):
+        raise SagaFlowError("too_large", f"the arguments of {action.name} are {problem}. Nothing was done.")
+    if action.kind != "read" and not {"saga_run_id", "saga_repeat_of", "idempotency_key"}.isdisjoint(given):
+        given = dict(given)
+        options.run_id = option("saga_run_id", given.pop("saga_run_id", None))
+        options.repeat_of = option("saga_repeat_of", given.pop("saga_repeat_of", None))
+        key = given.get("idempotency_key") if action.own_key else given.pop("idempotency_key", None)
+        options.key = option("idempotency_key", key)
+        if options.run_id is not None and action.kind == "saga":
+            raise SagaFlowError("invalid_arguments", f"{action.name} is a saga of its own: leave out saga_run_id.")
+    return action.parse(given), options
+
+
+def option(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    text = str(value) if type(value) is int else value
+    if not (isinstance(text, str) and text.strip() and len(text) <= _OPTION_CHARACTERS_MAX and text.isprintable()):
+        raise SagaFlowError(
+            "invalid_arguments",
+            f"{name} must be 1 to {_OPTION_CHARACTERS_MAX} printable characters, or left out. Nothing was done.",
+        )
+    return text
+
+
+async def call(
+    engine: Engine,
+    action: Action,
+    arguments: Arguments,
+    options: Options,
+    on_start: Callable[[str], None] | None = None,
+) -> CallResult:
+    """Raises SagaFlowError. The caller's cancellation never separates an effect from its record."""
+    work = Work(engine, action, arguments, *engine.caller())
+    if action.kind == "read":
+        value = await reads.read(work)
+        return CallResult({**receipt_of(None), "status": "completed"}, value, has_value=True)
+    try:
+        await engine.ready()
+    except JournalError as error:
+        raise _not_run(action, error) from error
+    serving = _Call(work, options, on_start)
+    engine.spawn(serving.serve())
+    return await serving.reply
+
+
+def _not_run(action: Action, error: JournalError) -> JournalError:
+    return JournalError(f"{action.name} did not run, because it could not be recorded first: {error.message}")
+
+
+class _Call:
+    def __init__(self, work: Work, options: Options, on_start: Callable[[str], None] | None) -> None:
+        self.work, self.engine, self.options, self.on_start = work, work.engine, options, on_start
+        self.reply: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
+        self.patience = Patience(work.engine)
+
+    def _answer(self, answer: CallResult | BaseException) -> None:
+        if self.reply.done():
+            return
+        if isinstance(answer, BaseException):
+            self.reply.set_exception(answer)
+        else:
+            self.reply.set_result(answer)
+
+    async def serve(self) -> None:
+        try:
+            if (answer := await self._decide_and_act()) is not None:
+                self._answer(answer)
+        except asyncio.CancelledError:
+            self.reply.cancel()
+            raise
+        except Exception as error:
+            self._answer(error)
+
+    async def _decide_and_act(self) -> CallResult | None:
+        work, engine = self.work, self.engine
+        action, context = work.action, work.context
+        business_key = await work.ask("key", action.key) if action.key and not self.options.replaying else None
+        claim = Claim(await intents.intend(work, action.name), self.options, business_key)
+        resource, holder = action.turn_for(claim.intent.resource), f"{action.name}, called by {context.actor}"
+        tried_to_settle: set[str] = set()
+        while True:
+            look = (lambda: self._look_before_waiting(claim)) if resource else None
+            async with TakeTurn(engine, resource, context.tenant, holder, self.patience, look) as turn:
+                if action.state is not None:
+                    await work.take_before()
+                if self.reply.cancelled():
+                    return None
+                verdict, step, run = await self._claim(claim)
+                if run is not None and verdict == "run" and action.kind != "saga":
+                    outcome, step, run = await self._carry_out(step, turn)
+            if run is not None and verdict == "propose":
+                return answers.pending(step, run.kind, replayed=False)
+            if run is not None:
+                return await (self._start_saga(step, run) if action.kind == "saga" else self._tell(outcome, step, run))
+            if verdict == "wait":
+                if (answer := await self._wait_for(step)) is not None:
+                    return answer
+                if step.status == "started":
+                    claim.overlapped.add(step.id)
+            elif verdict == "settle" and step.id not in tried_to_settle and step.status == "unknown":
+                tried_to_settle.add(step.id)
+                step = await settling.settle(engine, step, asked=True, patience=self.patience)
+                if step.status == "completed":
+                    claim.overlapped.add(step.id)
+                else:  # if it did not happen, this call is the one that does it
+                    claim.overlapped.discard(step.id)
+                    claim.waited = False
+            else:
+                return await self._answer_from(verdict, step)
+
+    async def _look_before_waiting(self, claim: Claim) -> None:
+        """Whatever identical call ends while this one waits for its turn was in flight beside it."""
+        key = await self.engine.journal.read(queries.key(claim.identity)) if claim.identity else None
+        step = await self.engine.journal.read(queries.step(key.step_id)) if key else None
+        if not claim.waited:
+            claim.waited, claim.seen_first = True, step.id if step else None
+        if step is not None and step.status == "started":
+            claim.overlapped.add(step.id)
+
+    async def _claim(self, claim: Claim) -> Claimed:
+        # An inline saga's opening is synced with its first intent.
+        sync = self.work.action.kind != "saga" or self.work.action.durable
+        while True:
+            try:
+                return await self.engine.journal.write(claim.decide, sync=sync)
+            except intents.PreviewNeeded:
+                await claim.intent.make_preview()
+            except JournalError as error:
+                intents.disown(self.engine, claim.intent.step)
+                raise _not_run(self.work.action, error) from error
+
+    async def _carry_out(self, step: Step, turn: TakeTurn) -> tuple[effects.Outcome, Step, Run]:
+        work = self.work
+        work.bind(step)
+        work.on_overdue = lambda: self._answer(answers.overdue(step))
+        outcome = await effects.perform(work, step)
+        recorded = effects.record(work, step, outcome, turn, told=not self.reply.done())
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self.engine.limits.wait, lambda: self._answer(answers.unrecorded(step)))
+        try:
+            return outcome, *await recorded
+        except JournalError:
+            raise answers.unrecorded(step) from None
+        finally:
+            timer.cancel()
+
+    async def _tell(self, outcome: effects.Outcome, step: Step, run: Run) -> CallResult:
+        if step.status == "completed":
+            return answers.done(step, outcome.value, has_value=True, replayed=False)
+        if isinstance(outcome.error, NeedsInput) and step.status == "withdrawn":
+            raise outcome.error
+        if run.is_open and not run.goes_forward:
+            run = await runs.finished(self.engine, run.id)
+            step = await self.engine.step(step.id) if step.status != "unknown" else step
+        raise answers.unsuccessful(step, run) from outcome.error
+
+    async def _wait_for(self, step: Step) -> CallResult | None:
+        engine = self.engine
+        if step.kind == "saga":
+            run = await engine.run(step.run_id)
+            if run.goes_forward and (run.kind == "durable" or run.phase == "committed"):
+                return await self._saga_so_far(step, replayed=True)
+            await runs.finished(engine, run.id, seconds=max(self.patience.left, 0))
+        step = await wait_out(engine, step, self.patience)
+        if step.status in IN_FLIGHT and self.patience.left <= 0:
+            raise answers.in_progress(step)
+        return None
+
+    async def _answer_from(self, verdict: str, step: Step) -> CallResult:
+        """Answer with an earlier step."""
+        engine = self.engine
+        if verdict == "rejected":
+            raise answers.rejected(step)
+        if verdict == "possible_duplicate":
+            raise answers.possible_duplicate(step, other_target=not engine.is_mine(step))
+        if step.status == "completed":
+            value, has_value = await stored_result(engine, self.work.action, step)
+            return answers.done(step, value, has_value=has_value, replayed=True)
+        run = await engine.run(step.run_id)
+        if step.status in PENDING:
+            return answers.pending(step, run.kind, replayed=True)
+        if step.kind == "saga":
+            raise await saga_error(engine, step, run, replayed=True)
+        raise answers.unsuccessful(step, run, replayed=step.status == "failed")
+
+    async def _start_saga(self, head: Step, run: Run) -> CallResult | None:
+        if self.on_start is not None:
+            self.on_start(run.id)
+        if run.kind == "durable":
+            await self.engine.wake(run)
+            return answers.saga_waiting(head, [], None, replayed=False)
+        runs.drive(self.engine, run.id, self._play(head, run))
+        return None
+
+    async def _play(self, head: Step, run: Run) -> bool:
+        try:
+            head, run, value, error = await sagas.play(Body(self.engine, run, self.work.action), self.work, head)
+        except BaseException as failure:
+            self._answer(failure) if isinstance(failure, Exception) else self.reply.cancel()
+            raise
+        if run.status == "completed":
+            self._answer(answers.done(head, value, has_value=True, replayed=False))
+        else:
+            self.engine.spawn(self._tell_of_saga(head, run, value, error))
+        return run.is_open
+
+    async def _tell_of_saga(self, head: Step, run: Run, value: Any, error: BaseException | None) -> None:
+        try:
+            if run.goes_forward and run.phase == "committed":
+                answer = await self._saga_so_far(head, replayed=False)
+                answer.value = value
+                return self._answer(answer)
+            run = await runs.finished(self.engine, run.id)
+            raise await saga_error(self.engine, await self.engine.step(head.id), run) from error
+        except Exception as failure:
+            self._answer(failure)
+
+    async def _saga_so_far(self, head: Step, *, replayed: bool) -> CallResult:
+        steps = await self.engine.journal.read(queries.unsettled_steps_of(head.run_id))
+        value, _ = await stored_result(self.engine, self.work.action, head)
+        return answers.saga_waiting(head, [s.id for s in steps if s.status in PENDING], value, replayed=replayed)
+
+
+async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any, bool]:
+    """A step's result as its annotated type, and whether there is one."""
+    if step.result is None:
+        return None, False
+    data = await engine.value(step.result)
+    try:
+        return action.results.load(data), True
+    except Exception:
+        return data, True
+
+
+async def saga_error(engine: Engine, head: Step, run: Run, *, replayed: bool = False) -> SagaFlowError:
+    names = {step.id: step.name for step in await engine.journal.read(queries.steps_of(run.id))}
+    return answers.saga_failed(head, run, names, replayed=replayed)

@@ -1,0 +1,203 @@
+"""The transaction that decides a call: it runs, it waits for a person, or an earlier step answers it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from sagaflow_mcp.engine import answers, intents, proposals, runs
+from sagaflow_mcp.engine.core import not_found
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model import repeats
+from sagaflow_mcp.model.errors import SagaFlowError
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, WITHOUT_EFFECT, Key, Run, RunKind, Step
+from sagaflow_mcp.model.repeats import Repeat, Verdict
+from sagaflow_mcp.model.values import canonical
+
+
+@dataclass(slots=True, kw_only=True)
+class Options:
+    run_id: str | None = None
+    repeat_of: str | None = None
+    key: str | None = None  # a model's, which does not get past the repeat table
+    program_key: str | None = None  # a program's, which decides alone
+    compare: bool = True  # false for a saga called from Python: only its keys make it a repeat
+    parent_id: str | None = None
+    replaying: bool = False  # it is meant to repeat its parent, so the saga's own key does not apply
+
+
+class Claimed(NamedTuple):
+    verdict: Verdict
+    step: Step
+    run: Run | None = None  # set when the step is new
+
+
+class Claim:
+    """One call's identity, and what it has seen of earlier calls while it waited."""
+
+    def __init__(self, intent: intents.Intent, options: Options, business_key: Any) -> None:
+        self.intent, self.options = intent, options
+        work = self.work = intent.work
+        action, vault = work.action, work.engine.vault
+        scope = (work.engine.server, work.context.tenant)
+        self.overlapped: set[str] = set()
+        self.seen_first: str | None = None  # the latest identical step when it began to wait for a turn
+        self.waited = False
+        given = options.program_key or options.key
+        self.key = vault.hash("key", *scope, given) if given else None
+        self.identity = self.digest = ""
+        self.has_business_key = business_key is not None
+        if given or options.compare or self.has_business_key:
+            self.digest = work.digest()
+        if business_key is not None:
+            self.identity = vault.hash("business", *scope, action.name, canonical(business_key))
+        elif options.compare:
+            self.identity = work.identity(self.digest)
+
+    def decide(self, tx: Transaction) -> Claimed:
+        options, intent = self.options, self.intent
+        run = self._saga_to_join(tx) if options.run_id is not None else None
+        if options.repeat_of is not None:
+            named = tx.read(queries.step(options.repeat_of))
+            if named is None or named.tenant != self.work.context.tenant:
+                raise not_found(options.repeat_of)
+        verdict, earlier = self._by_key(tx) or self._by_identity(tx) or ("run", None)
+        if earlier is not None and verdict not in ("run", "propose"):
+            return Claimed(verdict, self._told(tx, verdict, earlier))
+        if run is not None and (holder := tx.read(queries.held_up_by(run.id))):
+            raise SagaFlowError(
+                "in_progress",
+                f"saga {run.id} takes no other write until a person decides {holder.tool} (step {holder.id}). "
+                "This call did not run. Ask the user to decide, then send it again.",
+                holder,
+            )
+        if earlier is not None:
+            if verdict == "propose":
+                intent.why_approve = f"it repeats step {earlier.id}, which is {earlier.status}"
+            if options.repeat_of == earlier.id:
+                intent.detail["repeat_of"] = earlier.id
+        return self._add(tx, run)
+
+    def _saga_to_join(self, tx: Transaction) -> Run:
+        context, run_id = self.work.context, self.options.run_id or ""
+        run = tx.read(queries.run(run_id))
+        if run is None or (run.tenant, run.actor, run.server) != (
+            context.tenant,
+            context.actor,
+            self.work.engine.server,
+        ):
+            raise not_found(run_id)
+        if not run.is_open or run.phase != "open":
+            raise runs.closed_error(run)
+        if run.kind != "agent" or not self.work.engine.is_mine(run):
+            why = "was not opened by saga_begin" if run.kind != "agent" else "belongs to another target"
+            raise SagaFlowError("run_closed", f"run {run.id} {why}, so nothing can join it. Nothing was done.")
+        return run
+
+    def _holder(self, tx: Transaction, key_hash: str) -> tuple[Key, Step] | None:
+        key = tx.read(queries.key(key_hash))
+        step = tx.read(queries.step(key.step_id)) if key else None
+        if key is None or step is None:
+            return None
+        return key, proposals.expire(tx, step) if proposals.is_overdue(step, tx.now) else step
+
+    def _by_key(self, tx: Transaction) -> tuple[Verdict, Step] | None:
+        held = self._holder(tx, self.key) if self.key else None
+        if held is None:
+            return None
+        key, earlier = held
+        if key.digest != self.digest:
+            if earlier.status in WITHOUT_EFFECT:
+                return None
+            raise answers.key_conflict(earlier)
+        repeat = self._compare(tx, earlier)
+        # With the very same key, a program means "the same call" whatever saga is since closed.
+        if repeat.other_run and self.options.run_id is None and tx.run(earlier.run_id).status == "completed":
+            repeat.other_run = False
+        verdict = repeats.by_key(repeat)
+        if verdict is None and self.options.program_key and (earlier.status == "rejected" or repeat.named):
+            verdict = repeats.by_identity(repeat, self.work.engine.limits)
+        return None if verdict is None else (verdict, earlier)
+
+    def _by_identity(self, tx: Transaction) -> tuple[Verdict, Step] | None:
+        if not self.identity or (self.options.program_key and not self.has_business_key):
+            return None
+        held = self._holder(tx, self.identity)
+        if held is None:
+            return None
+        key, earlier = held
+        limits = self.work.engine.limits
+        repeat = self._compare(tx, earlier)
+        # A deliberate repeat that came to nothing leaves the step that it repeated as the latest.
+        while earlier.status in WITHOUT_EFFECT and not (repeats.is_vetoed(repeat, limits) or repeat.overlapped):
+            repeated = tx.read(queries.step(earlier.detail.get("repeat_of", "")))
+            if repeated is None or repeated.status in WITHOUT_EFFECT:
+                break
+            earlier, repeat = repeated, self._compare(tx, repeated)
+        if key.digest != self.digest:
+            if earlier.status in WITHOUT_EFFECT:
+                return None
+            raise answers.key_conflict(earlier)
+        return repeats.by_identity(repeat, limits), earlier
+
+    def _compare(self, tx: Transaction, earlier: Step) -> Repeat:
+        work, joined = self.work, self.options.run_id
+        in_a_saga = earlier.kind != "saga" and tx.run(earlier.run_id).kind != "call"
+        return Repeat(
+            earlier=earlier,
+            now=tx.now,
+            named=self.options.repeat_of == earlier.id,
+            overlapped=earlier.id in self.overlapped or (self.waited and earlier.id != self.seen_first),
+            other_run=joined != (earlier.run_id if in_a_saga else None),
+            other_target=not work.engine.is_mine(earlier),
+            business_key=self.has_business_key,
+            idempotent=work.action.idempotent,
+            state=self._state_against(tx, earlier) if work.action.state else None,
+            written_since=tx.read(queries.last_write(earlier)) != earlier.id,
+        )
+
+    def _state_against(self, tx: Transaction, earlier: Step) -> Literal["as_left", "as_before", "moved"]:
+        now = self.work.before
+        if now is None or earlier.state_after is None:
+            return "moved"
+        if now.canonical == self._canonical(tx, earlier.state_after):
+            return "as_left"
+        return "as_before" if now.canonical == self._canonical(tx, earlier.state_before) else "moved"
+
+    def _canonical(self, tx: Transaction, text: str | None) -> str | None:
+        return None if text is None else canonical(self.work.engine.vault.unpack(tx.whole_text(text)))
+
+    def _told(self, tx: Transaction, verdict: Verdict, earlier: Step) -> Step:
+        if verdict == "share" and self.key:  # the new key now stands for that step too
+            tx.put_key(Key(self.key, earlier.id, self.digest, 1))
+        has_outcome = earlier.status not in PENDING + IN_FLIGHT and earlier.status != "unknown"
+        if earlier.told_at is None and has_outcome:
+            return tx.move_step(earlier, earlier.status, told_at=tx.now)
+        return earlier
+
+    def _add(self, tx: Transaction, saga: Run | None) -> Claimed:
+        work, engine, action = self.work, self.work.engine, self.work.action
+        kind: RunKind = "call" if action.kind != "saga" else "durable" if action.durable else "inline"
+        run = saga or engine.new_run(kind, action.name, work.context.tenant, work.context.actor, tx.now)
+        seq = 0 if action.kind == "saga" else run.steps + 1
+        why = intents.why_hold(tx, self.intent, run, seq)
+        if action.kind == "saga" and why:
+            raise SagaFlowError(
+                "rejected",
+                f"{action.name} did not run, because {why}. A person must settle or undo that step first, "
+                "or start the saga again from Python under a new key.",
+            )
+        expires_at = tx.now + engine.limits.proposal_lifetime if why else None
+        if saga is not None:
+            run = tx.update_run(saga, steps=seq, touched_at=tx.now)
+        else:
+            owner = engine.owner.id if kind == "inline" else None
+            wake_at = tx.now if kind == "durable" else expires_at
+            if owner or wake_at or self.options.parent_id:
+                run = run._replace(owner=owner, wake_at=wake_at, parent_id=self.options.parent_id)
+            tx.add_run(run)
+        step = intents.add(tx, self.intent, run, seq, why)
+        if self.identity:
+            tx.put_key(Key(self.identity, step.id, self.digest, int(self.has_business_key)))
+        if self.key:
+            tx.put_key(Key(self.key, step.id, self.digest, 1))
+        return Claimed("propose" if why else "run", step, run)

@@ -1,0 +1,284 @@
+"""Making an action out of a function and its options, and naming the mistakes in them."""
+
+import inspect
+import re
+import string
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from pydantic import BaseModel
+
+from sagaflow_mcp.engine import hooks
+from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
+from sagaflow_mcp.engine.current import as_async
+from sagaflow_mcp.engine.jsonable import TypedCodec, first_parameter_type, hints, to_json
+from sagaflow_mcp.model import masking
+from sagaflow_mcp.model.errors import UsageError
+from sagaflow_mcp.model.settings import Retry
+
+Function = Callable[..., Any]
+EventTypes = Mapping[str, type[BaseModel]] | None
+_RESERVED_EVENTS = "saga."
+_RESERVED_NAMES = re.compile(r"saga_|undo:|compensate:|.*[/#]")
+
+
+class WriteOptions(TypedDict, total=False):
+    """The options of a write. docs/tools.md says what each means."""
+
+    state: Function
+    resource: str | Function
+    idempotent: bool
+    retry_safe: bool
+    check: Function
+    refusals: type[BaseException] | tuple[type[BaseException], ...]
+    key: str | Function
+    approve: bool | Function
+    retry: int | Retry
+    timeout: float
+    preview: Function
+    announce: Function
+    secrets: Sequence[str]
+
+
+class StepOptions(WriteOptions, total=False):
+    undo_retry_safe: bool
+    undo_retry: int | Retry
+
+
+def check_name(name: Any, what: str) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 200:
+        raise UsageError(f"A {what} needs a name of 1 to 200 printable characters, not {name!r:.80}.")
+    if _RESERVED_NAMES.match(name):
+        raise UsageError(
+            f"The {what} name {name!r} is reserved: a name cannot start with saga_, undo: or compensate:, "
+            "or hold / or #. Choose another."
+        )
+    return name
+
+
+def configure(
+    action: Action,
+    parameters: Collection[str],
+    undo: Function | None,
+    options: StepOptions,
+    event_types: EventTypes = None,
+) -> Action:
+    """Give an action its hooks and options. `parameters` are the argument names that hooks may ask for."""
+    name = action.name
+    if unknown := options.keys() - (StepOptions if undo else WriteOptions).__annotations__.keys():
+        known = ", ".join(sorted(StepOptions.__annotations__ if undo else WriteOptions.__annotations__))
+        raise UsageError(f"{name} cannot take the option {min(unknown)}=. Its options are: {known}.")
+    if undo is not None:
+        action.undo = _of_result(name, "undo", undo)
+    if not options:
+        return action
+    if state := options.get("state"):
+        action.state = _in_thread(state, _picker(name, "state", state, parameters))
+        action.states = TypedCodec(hints(state).get("return", Any))
+    if check := options.get("check"):
+        action.check = _in_thread(check, _picker(name, "check", check, parameters))
+    if preview := options.get("preview"):
+        action.preview = _as_json(_in_thread(preview, _picker(name, "preview", preview, parameters)))
+    if resource := options.get("resource"):
+        action.resource = _computed(name, "resource", resource, parameters)
+    if key := options.get("key"):
+        action.key = _as_json(_computed(name, "key", key, parameters))
+    if approve := options.get("approve"):
+        action.approve = _predicate(name, approve, parameters)
+    if announce := options.get("announce"):
+        action.announce = _announcer(_of_result(name, "announce", announce, thread=False), event_types)
+    action.idempotent = options.get("idempotent", False)
+    action.retry_safe = options.get("retry_safe", False)
+    action.undo_retry_safe = options.get("undo_retry_safe", False)
+    action.retry, action.undo_retry = _retry(options.get("retry")), _retry(options.get("undo_retry"))
+    action.refusals = _refusals(name, options.get("refusals", ()))
+    fields = options.get("secrets", ())
+    action.secret_fields = frozenset([fields] if isinstance(fields, str) else fields)
+    action.timeout = options.get("timeout")
+    if action.timeout is not None and not (isinstance(action.timeout, int | float) and action.timeout > 0):
+        raise UsageError(f"The timeout of {name} must be a number of seconds above 0.")
+    return action
+
+
+async def key_of_input(arguments: Arguments) -> Any:
+    return arguments.data if arguments.identity is None else arguments.identity
+
+
+def _retry(retry: int | Retry | None) -> Retry | None:
+    return Retry(attempts=retry) if isinstance(retry, int) else retry
+
+
+def _refusals(name: str, given: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(given) if isinstance(given, tuple | list | set) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise UsageError(f"refusals= of {name} takes exception types, such as refusals=(SoldOut,).")
+    return kinds
+
+
+def _signature(name: str, option: str, hook: Any) -> list[inspect.Parameter] | None:
+    if not callable(hook):
+        raise UsageError(f"{option}= of {name} must be a function, not {type(hook).__name__}.")
+    try:
+        return list(inspect.signature(hook).parameters.values())
+    except ValueError:  # a built-in that does not tell
+        return None
+
+
+def _picker(
+    name: str, option: str, hook: Function, parameters: Collection[str]
+) -> Callable[[Arguments], dict[str, Any]]:
+    """A hook gets those of the tool's arguments that it names."""
+    asked = _signature(name, option, hook) or []
+    named = [one for one in asked if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    for one in named:
+        if one.name not in parameters and one.default is one.empty:
+            has = ", ".join(parameters) or "none"
+            raise UsageError(
+                f"The {option} hook of {name} asks for {one.name!r}, which is not one of its arguments ({has}). "
+                "Rename the hook's parameter."
+            )
+    everything = any(one.kind is one.VAR_KEYWORD for one in asked)
+    names = list(parameters) if everything else [one.name for one in named if one.name in parameters]
+    return lambda arguments: {one: arguments.values[one] for one in names}
+
+
+def _in_thread(hook: Function, pick: Callable[[Arguments], dict[str, Any]]) -> Hook[Any]:
+    call = as_async(hook)
+    return lambda arguments: call(**pick(arguments))
+
+
+def _as_json(hook: Hook[Any]) -> Hook[Any]:
+    async def call(arguments: Arguments) -> Any:
+        return to_json(await hook(arguments), arguments.secrets)
+
+    return call
+
+
+async def _resolved(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _computed(name: str, option: str, given: str | Function, parameters: Collection[str]) -> Hook[Any]:
+    """A template such as "customer:{customer}", or a function of the arguments."""
+    if not isinstance(given, str):
+        pick = _picker(name, option, given, parameters)
+        return lambda arguments: _resolved(given(**pick(arguments)))
+    for _, field, _, _ in string.Formatter().parse(given):
+        if field is not None and re.split(r"[.\[]", field)[0] not in parameters:
+            has = ", ".join(parameters) or "none"
+            raise UsageError(f"{option}={given!r} names {field!r}, which is not an argument of {name} ({has}).")
+    if option == "key" and given in parameters:
+        return lambda arguments: _resolved(arguments.values[given])
+    return lambda arguments: _resolved(given.format_map(_revealed(arguments)))
+
+
+def _revealed(arguments: Arguments) -> dict[str, Any]:
+    """Every SecretStr prints alike, which would make different calls look like one."""
+    return {
+        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
+        for name, value in arguments.values.items()
+    }
+
+
+def _predicate(name: str, approve: bool | Function, parameters: Collection[str]) -> Hook[bool | str]:
+    if isinstance(approve, bool):
+        return lambda arguments: _resolved(approve)
+    if not callable(approve):
+        raise UsageError(f"approve= of {name} must be True, False or a function of its arguments.")
+    return _computed(name, "approve", approve, parameters)
+
+
+def _of_result(name: str, option: str, hook: Function, *, thread: bool = True) -> Callable[[Any], Awaitable[Any]]:
+    asked = _signature(name, option, hook)
+    call = as_async(hook) if thread else lambda *result: _resolved(hook(*result))
+    if asked is None:
+        return call
+    required = [
+        one for one in asked if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    ]
+    if len(required) > 1 or any(one.kind is one.KEYWORD_ONLY for one in required):
+        raise UsageError(
+            f"The {option} hook of {name} gets only the step's result, but asks for "
+            f"{', '.join(one.name for one in required)}. Take one parameter, and read current_step().args."
+        )
+    takes_result = any(one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD) for one in asked)
+    return call if takes_result else lambda result: call()
+
+
+def _announcer(
+    hook: Callable[[Any], Awaitable[Any]], event_types: EventTypes
+) -> Callable[[Any], Awaitable[list[Announcement]]]:
+    async def announce(result: Any) -> list[Announcement]:
+        said = await hook(result)
+        return [_event(one, event_types) for one in (said if isinstance(said, list) else [said]) if one is not None]
+
+    return announce
+
+
+def _event(said: Any, event_types: EventTypes) -> Announcement:
+    if not (isinstance(said, tuple) and len(said) == 2 and isinstance(said[0], str) and said[0].isprintable()):
+        raise UsageError("announce must return (type, data), a list of those, or None")
+    event_type, data = said
+    if event_type.startswith(_RESERVED_EVENTS):
+        raise UsageError(f"event types starting with {_RESERVED_EVENTS!r} are reserved")
+    if event_types is not None:
+        if event_type not in event_types:
+            raise UsageError(f"{event_type!r} is not one of the flow's events= types")
+        data = event_types[event_type].model_validate(data)
+    secrets: set[str] = set()
+    data = to_json(data, secrets)
+    return event_type, masking.mask(data, known=secrets)[0] if secrets else data
+
+
+def ad_hoc(
+    name: str,
+    run: Function,
+    undo: Function | None,
+    options: StepOptions,
+    *,
+    read: bool = False,
+    returns: Any = None,
+    event_types: EventTypes = None,
+) -> Action:
+    """The action of `step(name, run, undo=...)`, which takes no arguments."""
+    kind: Literal["read", "step", "irreversible"] = "read" if read else "step" if undo else "irreversible"
+    call = as_async(run)
+    action = Action(name=name, kind=kind, run=lambda _: call(), results=_LazyCodec(returns, run, undo))
+    needed = {"undo": undo, "state": options.get("state"), "check": options.get("check")}
+
+    def origin(namespace: dict[str, Any]) -> dict[str, Any]:
+        paths = {option: hooks.path_to(hook, namespace) for option, hook in needed.items() if hook}
+        if not paths.get("check", True):
+            del paths["check"]
+        kept = {option: True for option in ("undo_retry_safe",) if options.get(option)}
+        return {"hooks": paths, "options": kept} if paths and all(paths.values()) else {}
+
+    action.origin = origin
+    return configure(action, (), undo, options, event_types)
+
+
+def recovered(name: str, found: dict[str, Function], options: Any) -> Action:
+    """As much of an ad hoc step as another process can find again: it can check and undo, never run."""
+
+    async def lost(_: Arguments) -> None:
+        raise UsageError(f"{name} cannot be run again outside its saga.")
+
+    undo = found.pop("undo", None)
+    action = Action(name=name, kind="step", run=lost, results=_LazyCodec(None, None, undo))
+    return configure(action, (), undo, StepOptions(**found, **options))  # type: ignore[typeddict-item]
+
+
+class _LazyCodec(TypedCodec):
+    """An ad hoc step's type: `returns=`, else what its function returns, else what its undo takes."""
+
+    def __init__(self, returns: Any, run: Function | None, undo: Function | None) -> None:
+        super().__init__(returns)
+        self._run, self._undo = run, undo
+
+    def load(self, data: Any) -> Any:
+        if self.annotation is None:
+            if data is None:
+                return None
+            found = hints(self._run).get("return", Any) if self._run else Any
+            self.annotation = first_parameter_type(self._undo) if found is Any and self._undo else found
+        return super().load(data)

@@ -1,0 +1,126 @@
+"""Answering "what did you do?" from rows. Everything here is masked, and needs no key."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from sagaflow_mcp.engine import decisions, proposals, reads, takeover
+from sagaflow_mcp.engine.core import Engine, not_found
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model import views, words
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
+from sagaflow_mcp.model.records import STEP_STATUSES, Run, Step
+from sagaflow_mcp.model.search import Search, moment
+from sagaflow_mcp.model.values import storable
+
+_SWEPT_PROPOSALS_MAX = 10_000
+_INBOX_MAX = 1000
+
+
+async def bring_up_to_date(engine: Engine) -> None:
+    """So that no dead process's step is shown as running, and no expired proposal as pending."""
+    await engine.open()
+    with suppress(JournalError):  # a journal that cannot be written can still be read
+        await reads.save(engine)
+        await takeover.reap(engine)
+        now = engine.clock.now()
+        overdue = await engine.journal.read(queries.proposals_expired_by(now, _SWEPT_PROPOSALS_MAX))
+
+        def expire(tx: Transaction) -> None:
+            for step_id in overdue:
+                if proposals.is_overdue(step := tx.step(step_id), tx.now):
+                    proposals.expire(tx, step)
+
+        if overdue:
+            await engine.journal.write(expire)
+
+
+def search_for(
+    engine: Engine,
+    query: str | None = None,
+    *,
+    tool: str | None = None,
+    status: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    cursor: str | None = None,
+    limit: int = 20,
+    tenant: str | None = None,
+    server: str | None = None,
+    actor: str | None = None,
+    reads: bool = False,
+) -> Search:
+    """A search from the words that people and models give."""
+    wanted, now = words.query_words((query or "")[:10_000]), engine.clock.now()
+    if len(wanted) > words.QUERY_WORDS_MAX:
+        raise SagaFlowError("too_large", f"a query may have {words.QUERY_WORDS_MAX} words. Use the telling ones.")
+    if status and status not in STEP_STATUSES:
+        raise SagaFlowError("invalid_arguments", f"status must be one of: {', '.join(STEP_STATUSES)}.")
+    if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
+        raise SagaFlowError("invalid_arguments", "cursor must be the next_cursor of an earlier answer.")
+    if limit < 1:
+        raise SagaFlowError("invalid_arguments", "limit must be 1 or more.")
+    return Search(
+        words=tuple(wanted),
+        tenant=tenant,
+        server=server,
+        actor=actor,
+        tool=storable(tool) if tool else None,
+        status=status or None,
+        since=moment(since, now) if since else None,
+        until=moment(until, now, end_of_day=True) if until else None,
+        below=int(cursor) if cursor else None,
+        reads=reads,
+        limit=limit,
+    )
+
+
+async def page(engine: Engine, search: Search) -> tuple[list[Step], str | None]:
+    """The steps that match, newest first, and the cursor of the next page."""
+    await bring_up_to_date(engine)
+    steps = await engine.journal.search(replace(search, limit=search.limit + 1))
+    more = len(steps) > search.limit
+    return steps[: search.limit], str(steps[search.limit - 1].position) if more else None
+
+
+async def find(engine: Engine, row_id: str, tenant: str | None) -> Step | Run:
+    await bring_up_to_date(engine)
+    row: Step | Run | None = None
+    if row_id.isprintable():
+        row = await engine.journal.read(queries.step(row_id)) or await engine.journal.read(queries.run(row_id))
+    if row is None or tenant not in (None, row.tenant):
+        raise not_found(row_id)
+    return row
+
+
+async def show(engine: Engine, row: Step | Run) -> dict[str, Any]:
+    """A run's trail, or everything about a step, with no value cut short."""
+    if isinstance(row, Run):
+        steps = await engine.journal.read(queries.steps_of(row.id))
+        for step_id in row.detail.get("steps", ()):
+            steps += filter(None, [await engine.journal.read(queries.step(step_id))])
+        return views.run_view(row, steps, await engine.journal.read(queries.children_of(row.id)))
+    view = views.step_view(row, await engine.journal.read(queries.run(row.run_id)))
+    texts = {
+        "arguments": row.args,
+        "result": row.result,
+        "before": row.state_before,
+        "after": row.state_after,
+        "arguments_before_edit": row.detail.get("edited_from"),
+        "found_by_undo": row.detail.get("undo", {}).get("found"),
+    }
+    view.update({name: await engine.masked_value(text) for name, text in texts.items() if text is not None})
+    if row.status == "proposed":
+        view["digest"] = decisions.digest(row)
+    return view
+
+
+async def needing_a_person(engine: Engine, tenant: str | None = None) -> tuple[list[Step], list[Run]]:
+    """Proposals, unknown outcomes, conflicts and failed undos; and flagged runs. Newest first."""
+    await bring_up_to_date(engine)
+    steps: list[Step] = []
+    for status in ("proposed", "unknown", "undo_failed"):
+        steps += await engine.journal.read(queries.steps_with_status(status, tenant, _INBOX_MAX))
+    flagged = await engine.journal.read(queries.flagged_runs(tenant, _INBOX_MAX))
+    return [step for step in steps if step.is_write], flagged

@@ -1,0 +1,63 @@
+"""Finding the hooks of a recorded step, in this process or a later one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sagaflow_mcp.engine.action import Action
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.model.records import Step
+
+_RUNS_REMEMBERED = 1000
+NO_VALUE = object()
+
+
+def remember(engine: Engine, step: Step, action: Action, value: Any = NO_VALUE) -> None:
+    """Keep the hooks of a step that is not a registered tool, for the latest runs."""
+    if step.run_id not in engine.closures:
+        engine.closures[step.run_id] = {}
+        if len(engine.closures) > _RUNS_REMEMBERED + len(engine.driving):
+            del engine.closures[next(run_id for run_id in engine.closures if run_id not in engine.driving)]
+    engine.closures[step.run_id][step.id] = (action, value)
+
+
+def live_result(engine: Engine, step: Step) -> Any:
+    return engine.closures.get(step.run_id, {}).get(step.id, (None, NO_VALUE))[1]
+
+
+def action_of(engine: Engine, step: Step) -> Action | None:
+    if not engine.is_mine(step):
+        return None
+    origin = step.detail.get("origin")
+    if origin is None:
+        return engine.actions.get(step.tool)
+    if remembered := engine.closures.get(step.run_id, {}).get(step.id):
+        return remembered[0]
+    saga = engine.actions.get(origin.get("saga", ""))
+    if saga is None or "hooks" not in origin:
+        return None
+    from sagaflow_mcp.engine import declaring  # needs pydantic, which a process with sagas has loaded
+
+    found = {name: _follow(saga.namespace, path) for name, path in origin["hooks"].items()}
+    return declaring.recovered(step.tool, found, origin["options"]) if all(found.values()) else None
+
+
+def path_to(function: Callable[..., Any], namespace: dict[str, Any]) -> str | None:
+    """How a module's globals lead to a function: `cancel`, or `hotels.cancel`. None for a closure."""
+    name = getattr(function, "__name__", "<")
+    if name.startswith("<"):
+        return None
+    if namespace.get(name) is function:
+        return str(name)
+    holder, module = getattr(function, "__self__", None), getattr(function, "__module__", None)
+    for key, value in namespace.items():
+        if value is function:
+            return key
+        holds = value is holder if holder is not None else type(value).__name__ == "module"
+        if holds and (holder is not None or value.__name__ == module) and getattr(value, name, None) == function:
+            return f"{key}.{name}"
+    return None
+
+
+def _follow(namespace: dict[str, Any], path: str) -> Any:
+    first, _, attribute = path.partition(".")
+    return getattr(namespace.get(first), attribute, None) if attribute else namespace.get(first)

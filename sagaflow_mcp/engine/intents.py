@@ -1,0 +1,142 @@
+"""Recording what is about to happen, or holding it for a person. Every write starts here."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sagaflow_mcp.engine import closing
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
+from sagaflow_mcp.model.records import Proposal, Run, Step, StepDetail, step_id
+from sagaflow_mcp.model.values import encode
+
+PAUSED = "paused"
+
+
+class PreviewNeeded(Exception):
+    """The call turns out to need approval, and what the approver will see has not been made yet."""
+
+
+@dataclass(slots=True)
+class Intent:
+    work: Work
+    name: str
+    args: str
+    resource: str | None
+    why_approve: str | None
+    detail: StepDetail
+    preview: str | None = None
+    previewed: bool = False
+    step: Step | None = None  # as it was last added, in case that commit's answer is lost
+
+    async def make_preview(self) -> None:
+        self.preview, self.previewed = await self.work.preview(), True
+
+
+async def intend(work: Work, name: str) -> Intent:
+    detail = StepDetail()
+    if work.arguments.given is not None:
+        detail["given"] = work.engine.vault.pack(work.arguments.given, work.action.secret_fields, work.secrets, True)
+    action = work.action
+    resource = await work.resource() if action.resource else None
+    why_approve = await work.approval_needed() if action.approve else None
+    return Intent(work, name, work.pack(work.arguments.data), resource, why_approve, detail)
+
+
+def refuse_if_paused(tx: Transaction, name: str) -> None:
+    if tx.setting(PAUSED):
+        raise SagaFlowError(
+            "paused",
+            f"an operator has paused all writes, so {name} did not run. Tell the user, and try later.",
+        )
+
+
+def why_hold(tx: Transaction, intent: Intent, run: Run, seq: int) -> str | None:
+    """Why the call must wait for a person, if it must. Raises if it may not be recorded at all."""
+    work, limits = intent.work, intent.work.engine.limits
+    if seq > limits.steps_per_run:
+        raise SagaFlowError(
+            "too_large",
+            f"run {run.id} has reached the limit of {limits.steps_per_run:,} steps. Start another.",
+        )
+    if work.action.kind == "read":
+        return None
+    refuse_if_paused(tx, intent.name)
+    why = intent.why_approve or (work.cannot_undo and f"it could not be undone: {work.cannot_undo}")
+    if not why and work.engine.config.budgets:
+        why = _over_budget(tx, work)
+    if not why:
+        return None
+    if tx.read(queries.proposals_of(run.tenant, run.actor)) >= limits.pending_proposals:
+        raise SagaFlowError(
+            "too_large",
+            f"{limits.pending_proposals:,} of your proposals are waiting for a person, which is the limit. "
+            "This call was not recorded. Ask the user to decide some.",
+        )
+    if work.action.preview is not None and not intent.previewed:
+        raise PreviewNeeded
+    return why
+
+
+def _over_budget(tx: Transaction, work: Work) -> str | None:
+    for budget in work.engine.config.budgets:
+        cost = budget.cost(work.action.name, work.arguments.data)
+        if cost is not None:
+            spent = tx.read(queries.spent(_budget_key(work, budget.name, budget.period), tx.now - budget.period))
+            if spent + cost > budget.limit + 1e-9:
+                return f"it would pass the budget of {budget.limit:g} {budget.name} in {budget.period:g} s"
+    return None
+
+
+def _budget_key(work: Work, name: str, period: float) -> str:
+    return f"{work.engine.server}/{work.context.tenant}/{name}/{period:g}"
+
+
+def spend(tx: Transaction, work: Work, step: Step) -> None:
+    for budget in work.engine.config.budgets:
+        cost = budget.cost(work.action.name, work.arguments.data)
+        if cost is not None and step.is_write:
+            key = _budget_key(work, budget.name, budget.period)
+            tx.spend(key, tx.now - budget.period, step.id, min(cost, 1e300))
+
+
+def add(tx: Transaction, intent: Intent, run: Run, seq: int, why: str | None) -> Step:
+    """Add the step to a run: started, or proposed if there is a reason `why`."""
+    work, engine, detail = intent.work, intent.work.engine, intent.detail
+    action = work.action
+    if why:
+        expires_at = tx.now + engine.limits.proposal_lifetime
+        detail = {**detail, "proposal": Proposal(why=why, preview=intent.preview, expires_at=expires_at)}
+    step = intent.step = tx.add_step(
+        Step(
+            *(0, step_id(run.id, seq), run.id, seq, run.server, engine.target, run.tenant, run.actor),
+            *(action.name, intent.name, action.kind, "proposed" if why else "started", tx.now, intent.args),
+            resource=intent.resource,
+            owner=None if why or action.kind == "saga" else engine.owner.id,
+            state_before=work.before.text if work.before else None,
+            detail_json=encode(detail) if detail else None,
+        )
+    )
+    if why:
+        notice = {"run_id": run.id, "step_id": step.id, "tool": step.tool, "why": why}
+        closing.add_event(tx, run, f"{step.id}:proposed", "saga.proposed", notice)
+    elif engine.config.budgets:
+        spend(tx, work, step)
+    return step
+
+
+def disown(engine: Engine, unsure: Step | None) -> None:
+    """A commit that reported a fault may still be on disk. Its step never ran, and must not stay in flight."""
+    if unsure is None:
+        return
+
+    def fail(tx: Transaction) -> None:
+        step = tx.read(queries.step(unsure.id))
+        if step is not None and step == unsure and step.status == "started":
+            detail = step.detail_with(error="the journal failed as it was being recorded, so it did not run")
+            closing.follow_outcome(tx, tx.move_step(step, "failed", owner=None, detail_json=detail))
+
+    with suppress(JournalError):
+        engine.journal.write(fail, sync=False, keep=True)

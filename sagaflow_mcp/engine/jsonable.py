@@ -1,0 +1,88 @@
+"""Python values as JSON and back, with secrets revealed to the vault rather than lost."""
+
+import base64
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from sagaflow_mcp.engine.action import Codec
+from sagaflow_mcp.model.values import canonical
+
+_BYTES = "$sagaflow:bytes"
+_PLAIN = (str, int, float, bool, type(None))
+
+
+def to_json(value: Any, secrets: set[str]) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        return {_key(key, secrets): to_json(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item, secrets) for item in value]
+    if isinstance(value, BaseModel):
+        return to_json(value.model_dump(by_alias=True, round_trip=True, warnings=False), secrets)
+    if isinstance(value, set | frozenset):
+        return sorted((to_json(item, secrets) for item in value), key=canonical)
+    if isinstance(value, SecretStr | SecretBytes | Secret):
+        revealed = to_json(value.get_secret_value(), secrets)
+        secrets.add(revealed[_BYTES] if isinstance(value, SecretBytes) else str(revealed))
+        secrets.discard("")
+        return revealed
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: to_json(getattr(value, field.name), secrets) for field in dataclasses.fields(value)}
+    return to_jsonable_python(value)
+
+
+def _key(key: Any, secrets: set[str]) -> str:
+    return key if type(key) is str else str(to_json(key, secrets))
+
+
+def revive(data: Any) -> Any:
+    """A copy of JSON from `to_json`, with its bytes back."""
+    if isinstance(data, dict):
+        if len(data) == 1 and _BYTES in data:
+            return base64.b64decode(data[_BYTES])
+        return {key: revive(item) for key, item in data.items()}
+    return [revive(item) for item in data] if isinstance(data, list) else data
+
+
+def hints(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except (NameError, TypeError):
+        return {}
+
+
+def first_parameter_type(function: Callable[..., Any]) -> Any:
+    found = hints(function)
+    return found.get(next(iter(inspect.signature(function).parameters), ""), Any) if found else Any
+
+
+class TypedCodec(Codec):
+    """Rebuilds values as an annotated type."""
+
+    def __init__(self, annotation: Any = Any) -> None:
+        self.annotation = annotation
+        self._adapter: TypeAdapter[Any] | None = None
+
+    def dump(self, value: Any, secrets: set[str]) -> Any:
+        return to_json(value, secrets)
+
+    def load(self, data: Any) -> Any:
+        if self.annotation is Any or (type(data) is self.annotation and type(data) in _PLAIN):
+            return revive(data)
+        if self._adapter is None:
+            try:
+                self._adapter = TypeAdapter(self.annotation)
+            except Exception:  # a type that pydantic cannot build is handed back as JSON
+                self.annotation = Any
+                return revive(data)
+        return self._adapter.validate_python(revive(data), strict=False, by_alias=True, by_name=True)

@@ -1,0 +1,42 @@
+"""Delivering events at least once: a batch leaves the outbox only after the sink has taken it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.current import as_async
+from sagaflow_mcp.engine.observing import logger
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.records import Event
+
+Sink = Callable[[Sequence[Event]], Any]
+BATCH_EVENTS = 100
+
+
+async def deliver(engine: Engine, sink: Sink) -> tuple[int, bool]:
+    """Send what is queued, oldest first, one tenant to a batch. Says how many went, and whether all did."""
+    sent, after = 0, ""
+    failed: set[str] = set()
+    while events := await engine.journal.read(queries.outbox(engine.server, 10 * BATCH_EVENTS, after)):
+        after = events[-1].id
+        by_tenant: dict[str, list[Event]] = {}
+        for event in events:
+            by_tenant.setdefault(event.tenant, []).append(event)
+        for tenant, queued in by_tenant.items():
+            for start in range(0, len(queued), BATCH_EVENTS):
+                if tenant in failed:
+                    break
+                batch = queued[start : start + BATCH_EVENTS]
+                try:
+                    await as_async(sink)(batch)
+                except Exception as error:
+                    logger.warning("The event sink failed with %s; its events stay queued.", type(error).__name__)
+                    failed.add(tenant)
+                else:
+                    await engine.journal.write(partial(Transaction.remove_events, events=batch), sync=False)
+                    sent += len(batch)
+        if failed >= by_tenant.keys():
+            break
+    return sent, not failed

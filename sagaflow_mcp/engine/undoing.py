@@ -1,0 +1,203 @@
+"""Undoing one step, without overwriting anyone's later edit and without doing it twice."""
+
+from typing import Any, Literal
+
+from sagaflow_mcp.engine import hooks, observing, settling
+from sagaflow_mcp.engine.core import Engine, Patience
+from sagaflow_mcp.engine.turns import TakeTurn, wait_out
+from sagaflow_mcp.engine.work import State, Work
+from sagaflow_mcp.journal.transaction import Stale, Transaction
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
+from sagaflow_mcp.model.records import IN_FLIGHT, Attempt, Run, Step, StepStatus, Undo
+from sagaflow_mcp.model.settings import Retry
+
+Trouble = Literal["conflict", "refused", "unknown"]
+_DEFAULT_RETRY = Retry(attempts=3)
+_ATTEMPTS_KEPT = 50
+
+
+async def undo_step(engine: Engine, run: Run, step: Step) -> str | None:
+    """Undo a step for `run`. Returns why it still stands, or None if it does not."""
+    while True:
+        step = await wait_out(engine, step, Patience(engine))
+        try:
+            if step.status == "unknown":
+                step = await settling.settle(engine, step)
+            if step.status in IN_FLIGHT:
+                continue  # its owner is alive, and start order forbids going past it
+            if not step.stands:
+                return None
+            undo = step.detail.get("undo", {})
+            if undo.get("run_id") == run.id and undo.get("trouble") not in (None, "interrupted"):
+                return undo.get("reason")  # before a restart this run went past it, so it cannot go back
+            reversal = await Reversal.prepare(engine, run, step)
+            if isinstance(reversal, str):
+                return reversal
+            turn = reversal.work.action.turn_for(step.resource)
+            async with TakeTurn(engine, turn, step.tenant, f"the undo of step {step.id}"):
+                with observing.span("undo", step.name, run.id, step.id) as span:
+                    reason = await reversal.carry_out()
+                    observing.note_status(span, reversal.step.status)
+                return reason
+        except Stale:
+            continue
+        except SagaFlowError as error:
+            if error.code != "in_progress":
+                raise
+            return error.message
+
+
+class Reversal:
+    def __init__(self, work: Work, run: Run, step: Step, result: Any, after: State | None) -> None:
+        self.work, self.run, self.step, self.result, self.after = work, run, step, result, after
+        self.force = run.detail.get("force", False)
+        earlier = step.detail.get("undo", {})
+        self.undo = Undo(run_id=run.id, by=run.detail.get("by"), attempts=earlier.get("attempts", []))
+        if found := earlier.get("found"):
+            self.undo["found"] = found
+
+    @classmethod
+    async def prepare(cls, engine: Engine, run: Run, step: Step) -> "Reversal | str":
+        """What undoing the step takes, or why it cannot be undone."""
+        if step.status == "unknown":
+            return f"its outcome is unknown, so a person must decide: sagaflow-mcp resolve {step.id}"
+        if not step.undoable or step.result is None:
+            return step.detail.get("note") or "it cannot be undone"
+        action = hooks.action_of(engine, step)
+        if action is None or action.undo is None:
+            if "origin" in step.detail:
+                return "its undo lived only in a closure, which this process does not have"
+            return f"this server no longer has an undo for {step.tool}"
+        work = None
+        try:
+            work = await Work.of(engine, action, step)
+            result = hooks.live_result(engine, step)
+            if result is hooks.NO_VALUE:
+                data = await engine.value(step.result)
+                work.note_secrets(data)
+                result = action.results.load(data)
+            after = await work.stored_state(step.state_after)
+        except Exception as error:
+            said = error.message if isinstance(error, SagaFlowError) else type(error).__name__
+            return f"its record no longer fits {step.tool} ({said})"
+        work.context.idempotency_key, work.context.cause = f"{step.id}:undo", run.detail.get("cause")
+        return cls(work, run, step, result, after)
+
+    @property
+    def _changed_state(self) -> bool:
+        before = self.work.before
+        return before is not None and self.after is not None and not before.same(self.after)
+
+    def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
+        """What to do, given what `state` shows."""
+        action, step = self.work.action, self.step
+        if now is not None and self._changed_state and now.same(self.work.before):
+            return "undone"
+        not_undone = now is not None and self._changed_state and now.same(self.after)
+        if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
+            return "unknown", self._in_doubt("a second one could do harm")
+        if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
+            return "undo"
+        if now is None:
+            return (
+                "unknown" if step.undo_in_doubt else "refused",
+                "its `state` could not be read, so nothing was touched",
+            )
+        what = "what it left was never recorded" if self.after is None else "it was changed after this step"
+        trouble: Trouble = "unknown" if step.undo_in_doubt else "conflict"
+        return trouble, f"conflict: {what}, so nothing was touched. Only a person can force the undo"
+
+    def _in_doubt(self, detail: str) -> str:
+        return (
+            f"its undo may or may not have happened ({detail}), so a person must decide: "
+            f"sagaflow-mcp resolve {self.step.id}"
+        )
+
+    async def carry_out(self) -> str | None:
+        work, engine, action = self.work, self.work.engine, self.work.action
+        now = await work.try_state()
+        verdict = self.verdict(now)
+        if verdict == "undone":
+            return await self._end("undone")
+        if now is not None and not now.same(self.after) and not (self.step.undo_in_doubt and "found" in self.undo):
+            self.undo["found"] = now.text
+        if verdict != "undo":
+            return await self._end("undo_failed", *verdict)
+        in_doubt = self.step.undo_in_doubt
+        await self._save("undoing", sync=True)
+        retry = action.undo_retry or max(action.retry or _DEFAULT_RETRY, _DEFAULT_RETRY, key=_attempts)
+        assert action.undo is not None
+        while True:
+            try:
+                await work.call(action.undo, self.result)
+            except Exception as error:
+                refused, said = action.is_refusal(error), work.describe(error)
+            else:
+                self._note("undone", None)
+                return await self._confirm()
+            self._note("failed" if refused else "unknown", said)
+            latest = await work.try_state()
+            if latest is not None and now is not None and not now.same(work.before) and latest.same(work.before):
+                return await self._end("undone")
+            unmoved = now is not None and now.same(latest)
+            in_doubt = (in_doubt or not refused) and not (unmoved and now and not now.same(work.before))
+            safe = (action.undo_retry_safe or not in_doubt) and (action.state is None or unmoved)
+            if safe and retry.allows_another(work.context.attempt):
+                await engine.clock.sleep(retry.pause(work.context.attempt, engine.config.chance.random()))
+                work.context.attempt += 1
+                if now is None or now.same(await work.try_state()):
+                    continue
+            if in_doubt:
+                return await self._end("undo_failed", "unknown", self._in_doubt(said))
+            return await self._end("undo_failed", "refused", f"its undo failed and can be asked for again: {said}")
+
+    async def _confirm(self) -> str | None:
+        before = self.work.before
+        if before is None or before.same(await self.work.try_state()):
+            return await self._end("undone")
+        # It ran, so it must not be run again blindly.
+        return await self._end("undo_failed", "unknown", self._in_doubt("it ran, but `state` is not as it was before"))
+
+    def _note(self, outcome: str, error: str | None) -> None:
+        attempt = Attempt(at=self.work.engine.clock.now(), outcome=outcome, error=error)
+        self.undo["attempts"] = [*self.undo["attempts"], attempt][-_ATTEMPTS_KEPT:]
+
+    async def _end(self, status: StepStatus, trouble: Trouble | None = None, reason: str | None = None) -> str | None:
+        self.undo["trouble"], self.undo["reason"] = trouble, reason
+        await self._save(status, sync=False)  # whatever follows it is synced before anyone is answered
+        return reason
+
+    async def _save(self, status: StepStatus, *, sync: bool) -> None:
+        step, engine, undo = self.step, self.work.engine, self.undo
+        ran = step.status == "undoing"
+
+        def save(tx: Transaction) -> Step:
+            latest = tx.step(step.id)
+            if latest != step and not (ran and latest.undo_in_doubt):
+                raise Stale(step.id)
+            tx.keep_blobs(step.id, undo.get("found"))
+            if ran:
+                tx.note_write(step)
+            detail = step.detail_with(undo={**undo, "at": tx.now})
+            owner = engine.owner.id if status == "undoing" else None
+            told_at = None if status == "undone" else step.told_at
+            return tx.move_step(latest, status, owner=owner, told_at=told_at, detail_json=detail)
+
+        try:
+            self.step = await engine.journal.write(save, sync=sync, keep=ran)
+        except JournalError:
+            if status == "undoing":
+                engine.journal.write(lambda tx: _take_back(tx, step, engine.owner.id), sync=False, keep=True)
+            raise
+
+
+def _take_back(tx: Transaction, step: Step, owner: str) -> None:
+    """A commit that reported a fault may still be on disk. The undo that it announced never ran."""
+    latest = tx.step(step.id)
+    if latest.status == "undoing" and latest.owner == owner:
+        failed = tx.move_step(latest, "undo_failed", owner=None, detail_json=step.detail_json)
+        tx.move_step(failed, step.status)
+
+
+def _attempts(retry: Retry) -> float:
+    return float("inf") if retry.attempts is None else retry.attempts

@@ -1,0 +1,107 @@
+"""Undoing a run's steps in reverse start order, and closing it with what still stands."""
+
+from sagaflow_mcp.engine import closing, hooks, sagas
+from sagaflow_mcp.engine.core import Engine, Patience
+from sagaflow_mcp.engine.turns import wait_out
+from sagaflow_mcp.engine.undoing import Reversal, undo_step
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.records import IN_FLIGHT, Report, Run, RunStatus, Standing, Step
+
+_IDS_PER_QUERY = 500
+
+
+def covered(tx: Transaction, run: Run) -> list[Step]:
+    """The writes that a run reverses, latest first: its own, or those that an undo run was given."""
+    if run.kind == "undo":
+        ids = run.detail["steps"]
+        chunks = (ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY))
+        steps = [step for chunk in chunks for step in tx.read(queries.steps(chunk))]
+    else:
+        steps = tx.read(queries.steps_of(run.id))
+    return sorted((step for step in steps if step.is_write), key=lambda step: step.start_order, reverse=True)
+
+
+async def unwind(engine: Engine, run: Run) -> None:
+    steps = [step for step in await engine.journal.write(lambda tx: covered(tx, run), sync=False) if step.stands]
+    for run_id in {step.run_id for step in steps if "origin" in step.detail and not hooks.action_of(engine, step)}:
+        await sagas.recall(engine, await engine.run(run_id))
+    if run.detail.get("preview"):
+        report = await _preview(engine, run, steps)
+        await engine.journal.write(lambda tx: _keep_preview(tx, run, report), sync=False)
+        return
+    for step in steps:
+        while step.status in IN_FLIGHT:
+            step = await wait_out(engine, step, Patience(engine))
+    reasons: dict[str, str] = {}
+    blockers: dict[str | None, str] = {}
+    for step in steps:
+        if reason := _held_back(step, blockers) or await undo_step(engine, run, step):
+            reasons[step.id] = reason
+            _block(step, blockers)
+    await engine.journal.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
+
+
+def _held_back(step: Step, blockers: dict[str | None, str]) -> str | None:
+    blocker = blockers.get(step.resource)
+    return blocker and f"the later step {blocker} on {step.resource} still stands"
+
+
+def _block(step: Step, blockers: dict[str | None, str]) -> None:
+    if step.resource is not None:
+        blockers.setdefault(step.resource, step.id)
+
+
+def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> None:
+    """The report is made from the rows, so that it cannot say more than they do."""
+    if not run.is_open:
+        return
+    steps = covered(tx, run)
+    standing = [
+        Standing(step_id=step.id, reason=reasons.get(step.id, f"it is {step.status}")) for step in steps if step.stands
+    ]
+    report = Report(undone=[step.id for step in steps if step.status == "undone"], standing=standing)
+    detail = run.detail
+    status: RunStatus = "cancelled" if detail.get("cancelled") else "compensated"
+    if run.kind == "undo":
+        status = "completed"
+    flag = "not all of it could be undone" if standing and run.kind != "undo" else None
+    run = closing.close(
+        tx, run, "failed" if standing else status, flag=flag, detail_json=run.detail_with(report=report)
+    )
+    for run_id in {run.id, *(step.run_id for step in steps)}:
+        closing.refresh(tx, tx.run(run_id))
+    for run_id in detail.get("then", ()):
+        closing.wake(tx, tx.run(run_id))
+
+
+async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
+    report = Report(undone=[], standing=[])
+    blockers: dict[str | None, str] = {}
+    # What `state` would show once the later steps are undone, by what it shows now.
+    would_show: dict[tuple[str, str], Reversal] = {}
+    for step in steps:
+        reason = _held_back(step, blockers) or ("it is still running" if step.status in IN_FLIGHT else None)
+        reversal = reason or await Reversal.prepare(engine, run, step)
+        if not isinstance(reversal, str):
+            now = await reversal.work.try_state()
+            place = (step.resource or step.tool, now.canonical if now else "")
+            later = would_show.get(place)
+            if later is not None and (step.resource or (later.work.before and later.work.before.same(reversal.after))):
+                now = later.work.before
+            verdict = reversal.verdict(now)
+            if isinstance(verdict, str):
+                would_show[place] = reversal
+                report["undone"].append(step.id)
+                continue
+            reversal = verdict[1]
+        report["standing"].append(Standing(step_id=step.id, reason=reversal))
+        _block(step, blockers)
+    return report
+
+
+def _keep_preview(tx: Transaction, run: Run, report: Report) -> None:
+    """A preview changes nothing, so it has no event, and whoever asked removes it."""
+    if tx.read(queries.run(run.id)) is not None:
+        detail = run.detail_with(report=report)
+        tx.update_run(run, status="completed", ended_at=tx.now, owner=None, wake_at=None, detail_json=detail)

@@ -1,0 +1,124 @@
+"""The journal's key, and what it does: keyed hashes, and values stored with their secrets encrypted."""
+
+import base64
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.journal import Journal
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model import masking, stored
+from sagaflow_mcp.model.errors import JournalError
+from sagaflow_mcp.model.values import encode
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+KEY_VARIABLE = "SAGAFLOW_KEY"
+KEY_CHECK = "key_check"
+_KEY_CHARACTERS_MIN = 32
+
+
+class Vault:
+    def __init__(self, key: str) -> None:
+        self._key = hashlib.blake2b(key.encode(), person=b"sagaflow seal").digest()
+        self._hasher = hashlib.blake2b(key=self._key, person=b"sagaflow hash", digest_size=16)
+
+    def hash(self, *parts: str) -> str:
+        return self.hash_bytes("\0".join(parts).encode(errors="surrogatepass"))
+
+    def hash_bytes(self, content: bytes) -> str:
+        hasher = self._hasher.copy()
+        hasher.update(content)
+        return hasher.hexdigest()
+
+    @cached_property
+    def _cipher(self) -> "AESSIV":
+        from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+        # Deterministic, so that a large value holding a secret is still stored only once.
+        return AESSIV(self._key)
+
+    def seal(self, content: bytes) -> bytes:
+        return self._cipher.encrypt(content, None)
+
+    def unseal(self, sealed: bytes) -> bytes:
+        from cryptography.exceptions import InvalidTag
+
+        try:
+            return self._cipher.decrypt(sealed, None)
+        except InvalidTag:
+            raise JournalError("a secret in this record was encrypted under a key that is lost.") from None
+
+    def pack(self, value: Any, fields: Collection[str] = (), known: Collection[str] = (), inline: bool = False) -> str:
+        """A JSON value as the text of a column. `fields` and `known` name further secrets."""
+        text = encode(value)
+        if fields or known or masking.may_hold_secret(text):
+            value, taken = masking.mask(value, fields, {*known, *masking.find_secrets(value, fields)})
+            if taken:
+                sealed = base64.b64encode(self.seal(encode(taken).encode())).decode()
+                text = stored.with_sealed(encode(value), sealed)
+        if inline or len(text) <= stored.INLINE_CHARACTERS_MAX:
+            return text
+        body = text.encode()
+        return stored.large(self.hash_bytes(body), body, value)
+
+    def unpack(self, text: str) -> Any:
+        """The whole value, from text that is not a reference to a blob."""
+        value, sealed = stored.excerpt(text), stored.sealed_of(text)
+        if sealed is None:
+            return value
+        return masking.unmask(value, json.loads(self.unseal(base64.b64decode(sealed))))
+
+
+async def whole_text(journal: Journal, text: str) -> str:
+    """A column's text, with a reference to a blob replaced by what the blob holds."""
+    blob_hash = stored.blob_of(text)
+    if blob_hash is None:
+        return text
+    body = await journal.read(queries.blob(blob_hash))
+    if body is None:
+        raise JournalError(f"the stored value {blob_hash} is missing from the journal.")
+    return bytes(body).decode()
+
+
+def find_key(path: Path | None, *, create: bool) -> str | None:
+    """The key in SAGAFLOW_KEY, else the one in the file."""
+    if path is None:
+        return secrets.token_urlsafe(32)
+    if key := os.environ.get(KEY_VARIABLE, "").strip():
+        if len(key) < _KEY_CHARACTERS_MIN:
+            raise JournalError(f"{KEY_VARIABLE} must be at least {_KEY_CHARACTERS_MIN} random characters.")
+        return key
+    try:
+        if create and not (path.exists() and path.stat().st_size):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(secrets.token_urlsafe(32).encode())
+                file.flush()
+                os.fsync(file.fileno())
+        return path.read_text(encoding="utf-8-sig", errors="replace").strip() if path.exists() else None
+    except OSError as error:
+        raise JournalError(f"the journal's key at {path} cannot be used: {error}.") from error
+
+
+def unlock(tx: Transaction, path: Path | None, *, accept_new: bool = False) -> Vault:
+    """The journal's vault. The transaction keeps two first users from making two keys."""
+    expected = None if accept_new or path is None else tx.setting(KEY_CHECK)
+    key = find_key(path, create=expected is None)
+    vault = Vault(key) if key else None
+    if vault is None or expected not in (None, vault.hash(KEY_CHECK)):
+        raise JournalError(
+            f"the journal's key ({KEY_VARIABLE}, else {path}) is missing or is not the one it was written "
+            "with, so repeats could not be recognised and nothing is written. A person must restore the key, "
+            "or run `sagaflow-mcp accept-key` to go on with a new one."
+        )
+    if expected is None:
+        tx.put_setting(KEY_CHECK, vault.hash(KEY_CHECK))
+    return vault

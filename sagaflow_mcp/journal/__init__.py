@@ -1,0 +1,1 @@
+"""All SQL: the tables, the statements, the drivers and the one writer."""

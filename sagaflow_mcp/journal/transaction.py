@@ -1,0 +1,249 @@
+"""Statements that write. A transaction is a plain function of a `Transaction`, for any driver."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Protocol, TypedDict, TypeVar, Unpack
+
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.queries import Query
+from sagaflow_mcp.model import records
+from sagaflow_mcp.model.records import (
+    Event,
+    Key,
+    Owner,
+    Phase,
+    Run,
+    RunStatus,
+    Step,
+    StepStatus,
+    Target,
+    Turn,
+)
+from sagaflow_mcp.model.stored import Large, blob_of
+
+T = TypeVar("T")
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchall(self) -> Sequence[Sequence[Any]]: ...
+
+
+Execute = Callable[[str, Sequence[Any]], Cursor]
+
+
+class Stale(Exception):
+    """The row changed after it was read."""
+
+
+class StepChanges(TypedDict, total=False):
+    args: str
+    undoable: int
+    resource: str | None
+    owner: str | None
+    began: int | None
+    ended_at: float | None
+    told_at: float | None
+    result: str | None
+    state_before: str | None
+    state_after: str | None
+    detail_json: str | None
+    target: str
+
+
+class RunChanges(TypedDict, total=False):
+    status: RunStatus
+    phase: Phase
+    steps: int
+    touched_at: float
+    owner: str | None
+    wake_at: float | None
+    ended_at: float | None
+    flag: str | None
+    detail_json: str | None
+    target: str
+
+
+def insert_into(table: str, columns: Sequence[str], conflict: str = "") -> str:
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))}) {conflict}"
+
+
+def _replace_into(table: str, columns: Sequence[str], key_columns: int = 1) -> str:
+    updates = ", ".join(f"{name} = excluded.{name}" for name in columns[key_columns:])
+    return insert_into(table, columns, f"ON CONFLICT ({', '.join(columns[:key_columns])}) DO UPDATE SET {updates}")
+
+
+@cache
+def _update(table: str, columns: tuple[str, ...], guard: str) -> str:
+    return f"UPDATE {table} SET {', '.join(f'{name} = ?' for name in columns)} WHERE {guard}"
+
+
+_STEP_GUARD = "position = ? AND status = ? AND coalesce(owner, '') = ?"
+_RUN_GUARD = "id = ? AND status = ? AND phase = ?"
+_ADD_STEP = insert_into("saga_step", Step._fields)
+_ADD_RUN = insert_into("saga_run", Run._fields)
+_ADD_EVENT = insert_into("saga_outbox", Event._fields, "ON CONFLICT DO NOTHING")
+_TAKE_TURN = insert_into("saga_turn", Turn._fields, "ON CONFLICT DO NOTHING")
+_PUT_KEY = _replace_into("saga_key", Key._fields)
+_PUT_LAST_WRITE = _replace_into("saga_last_write", ("server", "tenant", "resource", "step_id"), 3)
+
+
+class Transaction:
+    """Never call user code or await while holding one. It may be rolled back and run again."""
+
+    def __init__(self, execute: Execute, now: float, position: int) -> None:
+        self._execute = execute
+        self.now = now
+        self.position = position
+        self.writes = 0
+        self.moved: list[Step | Run] = []  # every row whose status changed, for observers
+        self._position_checked = False
+        self._settings: dict[str, str | None] = {}
+
+    def read(self, query: Query[T]) -> T:
+        return query.build(self._execute(query.sql, query.params).fetchall())
+
+    def change(self, sql: str, params: Sequence[Any] = ()) -> int:
+        self.writes += 1
+        return self._execute(sql, params).rowcount
+
+    def step(self, step_id: str) -> Step:
+        step = self.read(queries.step(step_id))
+        if step is None:
+            raise Stale(step_id)
+        return step
+
+    def run(self, run_id: str) -> Run:
+        run = self.read(queries.run(run_id))
+        if run is None:
+            raise Stale(run_id)
+        return run
+
+    def whole_text(self, text: str) -> str:
+        """A column's text, with a reference to a blob replaced by what the blob holds."""
+        blob_hash = blob_of(text)
+        body = self.read(queries.blob(blob_hash)) if blob_hash else None
+        return text if body is None else bytes(body).decode()
+
+    def next_position(self) -> int:
+        if not self._position_checked:
+            self._position_checked = True
+            self.position = max(self.position, self.read(queries.last_position()), int(self.now * 1e6))
+        self.position += 1
+        return self.position
+
+    def add_run(self, run: Run) -> None:
+        self.change(_ADD_RUN, run)
+        self.moved.append(run)
+
+    def update_run(self, run: Run, **changes: Unpack[RunChanges]) -> Run:
+        sql = _update("saga_run", tuple(changes), _RUN_GUARD)
+        if self.change(sql, (*changes.values(), run.id, run.status, run.phase)) != 1:
+            raise Stale(run.id)
+        updated = run._replace(**changes)
+        if "status" in changes or "phase" in changes:
+            self.moved.append(updated)
+        return updated
+
+    def delete_run(self, run_id: str) -> None:
+        self.change("DELETE FROM saga_run WHERE id = ?", (run_id,))
+
+    def add_step(self, step: Step) -> Step:
+        """Append a step, whatever position it was given."""
+        step = Step._make((self.next_position(), *step[1:]))
+        self.change(_ADD_STEP, step)
+        self.keep_blobs(step.id, step.args, step.state_before)
+        self.moved.append(step)
+        return step
+
+    def move_step(self, step: Step, status: StepStatus, **changes: Unpack[StepChanges]) -> Step:
+        """Change a step that is still as it was read. Its status may stay, or go where `NEXT` allows."""
+        # A saga's own call only mirrors its steps, so it may go anywhere.
+        if status != step.status and status not in records.NEXT[step.status] and step.kind != "saga":
+            raise ValueError(f"step {step.id} cannot go from {step.status} to {status}")
+        sql = _update("saga_step", ("status", *changes), _STEP_GUARD)
+        values = changes.values()
+        if self.change(sql, (status, *values, step.position, step.status, step.owner or "")) != 1:
+            raise Stale(step.id)
+        self.keep_blobs(step.id, *values)
+        moved = step._replace(status=status, **changes)
+        if status != step.status:
+            self.moved.append(moved)
+        return moved
+
+    def keep_blobs(self, user_id: str, *texts: object) -> None:
+        for text in texts:
+            if type(text) is Large:
+                self.add_blob(text.hash, text.body, user_id)
+
+    def add_blob(self, blob_hash: str, body: bytes, user_id: str) -> None:
+        self.change("INSERT INTO saga_blob VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, body))
+        self.use_blob(blob_hash, user_id)
+
+    def use_blob(self, blob_hash: str, user_id: str) -> None:
+        self.change("INSERT INTO saga_blob_use VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, user_id))
+
+    def put_key(self, key: Key) -> None:
+        self.change(_PUT_KEY, key)
+
+    def note_write(self, step: Step) -> None:
+        self.change(_PUT_LAST_WRITE, (step.server, step.tenant, "", step.id))
+        if step.resource:
+            self.change(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, step.id))
+
+    def spend(self, budget: str, since: float, step_id: str, amount: float) -> None:
+        self.change("DELETE FROM saga_spend WHERE budget = ? AND at <= ?", (budget, since))
+        self.change("INSERT INTO saga_spend VALUES (?, ?, ?, ?)", (budget, self.now, step_id, amount))
+
+    def take_turn(self, turn: Turn) -> Turn | None:
+        """Take the turn, or say who has it."""
+        return None if self.change(_TAKE_TURN, turn) else self.read(queries.turn(turn.name))
+
+    def end_turn(self, turn: Turn) -> None:
+        self.change("DELETE FROM saga_turn WHERE name = ? AND ticket = ?", (turn.name, turn.ticket))
+
+    def add_event(self, event: Event) -> None:
+        self.change(_ADD_EVENT, event)
+
+    def remove_events(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self.change("DELETE FROM saga_outbox WHERE server = ? AND id = ?", (event.server, event.id))
+
+    def add_signal(self, run_id: str, name: str, payload: str) -> None:
+        sql = "SELECT coalesce(max(position), 0) + 1 FROM saga_signal WHERE run_id = ? AND name = ?"
+        position = self.read(Query(sql, (run_id, name), queries.value))
+        self.change("INSERT INTO saga_signal VALUES (?, ?, ?, ?, ?)", (run_id, name, position, self.now, payload))
+        self.keep_blobs(run_id, payload)
+
+    def take_signal(self, run_id: str, name: str, until: float | None) -> str | None:
+        """Remove and return the oldest payload sent under a name, if it came by `until`."""
+        where = "run_id = ? AND name = ?"
+        sql = f"SELECT position, at, payload FROM saga_signal WHERE {where} ORDER BY position LIMIT 1"
+        for position, at, payload in self._execute(sql, (run_id, name)).fetchall():
+            if until is None or at <= until:
+                self.change(f"DELETE FROM saga_signal WHERE {where} AND position = ?", (run_id, name, position))
+                return str(payload)
+        return None
+
+    def setting(self, name: str) -> str | None:
+        if name not in self._settings:
+            self._settings[name] = self.read(queries.setting(name))
+        return self._settings[name]
+
+    def put_setting(self, name: str, value: str | None) -> None:
+        self._settings[name] = value
+        if value is None:
+            self.change("DELETE FROM saga_setting WHERE name = ?", (name,))
+        else:
+            self.change(_replace_into("saga_setting", ("name", "value")), (name, value))
+
+    def put_owner(self, owner: Owner) -> None:
+        self.change(_replace_into("saga_owner", Owner._fields), owner)
+
+    def remove_owner(self, owner_id: str) -> bool:
+        self.change("DELETE FROM saga_turn WHERE owner = ?", (owner_id,))
+        return self.change("DELETE FROM saga_owner WHERE id = ?", (owner_id,)) == 1
+
+    def put_target(self, target: Target) -> None:
+        self.change(_replace_into("saga_target", Target._fields), target)

@@ -1,0 +1,1 @@
+"""Records, transitions and decisions. Nothing here does I/O."""

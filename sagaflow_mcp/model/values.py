@@ -1,0 +1,87 @@
+"""JSON values: encoding, comparing, measuring and shortening."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+# ASCII only, so that NULs and lone surrogates survive in any database.
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode_sorted = json.JSONEncoder(separators=(",", ":"), check_circular=False, sort_keys=True).encode
+
+
+def canonical(value: Any) -> str:
+    """Text that is equal for equal values, whatever their key order, and for 1 and 1.0."""
+    text = _encode_sorted(value)
+    return _encode_sorted(_whole_numbers(value)) if ".0" in text or "e+" in text else text
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_whole_numbers(item) for item in value]
+    return value
+
+
+def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
+    """Which limit the value breaks, if any. Stops at the first, and never recurses."""
+    size = 0
+    level = [value]
+    for _ in range(max_depth + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                size += 2 + (len(item) if item.isascii() else len(item.encode(errors="replace")))
+            elif isinstance(item, dict):
+                size += 2
+                below += item
+                below += item.values()
+            elif isinstance(item, list | tuple):
+                size += 2
+                below += item
+            else:
+                size += len(item) if isinstance(item, bytes) else 2
+            if size > max_bytes:
+                return f"larger than the limit of {max_bytes:,} bytes"
+        if not below:
+            return None
+        level = below
+    return f"nested deeper than the limit of {max_depth} levels"
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}… ({len(text):,} characters)"
+
+
+def shorten(value: Any, budget: int) -> Any:
+    """The value cut down to about `budget` characters, saying where it was cut."""
+    if isinstance(value, str):
+        return clip(value, budget)
+    if not isinstance(value, dict | list) or not value:
+        return value
+    if budget < 24:
+        return f"… ({len(value):,} items)"
+    if len(value) <= budget and len(encode(value)) <= budget:
+        return value
+    kept = min(len(value), max(1, budget // 48))
+    share, more = budget // kept - 8, f"{len(value) - kept:,} more"
+    if isinstance(value, list):
+        return [shorten(item, share) for item in value[:kept]] + [f"… {more}"] * (kept < len(value))
+    pairs = {clip(key, 48): shorten(value[key], share) for key, _ in zip(value, range(kept), strict=False)}
+    return pairs | {"…": more} if kept < len(value) else pairs
+
+
+def readable(value: Any) -> str:
+    """JSON for people and models."""
+    return storable(json.dumps(value, ensure_ascii=False))
+
+
+def storable(text: str) -> str:
+    """Text without the NULs and lone surrogates that databases and transports refuse."""
+    return text.replace("\0", "\\u0000").encode(errors="backslashreplace").decode()
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,1 @@
+"""Wrapping MCP servers that we did not write."""

@@ -1,0 +1,1 @@
+"""The MCP side: tools as clients see them."""

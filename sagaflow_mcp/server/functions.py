@@ -1,0 +1,195 @@
+"""A Python function as the engine runs it, with its arguments and result read as the SDK reads them."""
+
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+from mcp.server.mcpserver import Audio, Context, Image
+from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
+from mcp.server.mcpserver.tools import Tool
+from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent
+from pydantic import BaseModel, ValidationError
+
+from sagaflow_mcp.engine.action import Action, Arguments
+from sagaflow_mcp.engine.current import as_async
+from sagaflow_mcp.engine.jsonable import TypedCodec, hints, revive, to_json
+from sagaflow_mcp.model import masking
+from sagaflow_mcp.model.errors import NeedsInput, SagaFlowError, UsageError
+from sagaflow_mcp.model.values import clip
+
+_REPLY = "$sagaflow:reply"
+_CONTENT = (CallToolResult, Image, Audio, *typing.get_args(ContentBlock))
+_EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
+
+
+class ErrorResult(Exception):
+    """The tool returned isError, which does not say whether anything changed."""
+
+
+def invalid_arguments(tool: str, error: ValidationError, secrets: typing.Iterable[str] = ()) -> SagaFlowError:
+    problems = [f"{'.'.join(map(str, one['loc'])) or 'arguments'}: {one['msg']}" for one in error.errors()[:10]]
+    said = clip(masking.mask_text("; ".join(problems), set(secrets)), 1500)
+    return SagaFlowError("invalid_arguments", f"{tool} did not run. {said}. Correct that and call again.")
+
+
+class FunctionTool:
+    def __init__(
+        self,
+        tool: Tool,
+        kind: Literal["read", "step", "irreversible", "saga"],
+        idle_context: Callable[[], Context],
+    ) -> None:
+        self.tool, self._idle_context = tool, idle_context
+        self._model = tool.fn_metadata.arg_model
+        self._fields = {field.alias or name: field for name, field in self._model.model_fields.items()}
+        self.parameters = list(tool._to_keywords(dict.fromkeys(self._fields)))
+        self.names = dict(zip(self.parameters, self._fields, strict=True))
+        self._invents_defaults = "default_factory" in repr(self._model.__pydantic_core_schema__)
+        self._call = as_async(tool.fn)
+        if kind != "read" and (clash := {"saga_run_id", "saga_repeat_of"} & self._fields.keys()):
+            raise UsageError(f"{tool.name} has a parameter {clash.pop()}, which sagaflow adds itself. Rename it.")
+        self.action = Action(
+            name=tool.name,
+            kind=kind,
+            run=self._run,
+            parse=self.parse,
+            results=_Results(tool),
+            also_refusal=self._is_refusal,
+            own_key="idempotency_key" in self._fields,
+            namespace=getattr(tool.fn, "__globals__", {}),
+        )
+
+    def parse(self, given: dict[str, Any]) -> Arguments:
+        # Dropping an argument in silence could turn "dry_run" misspelt into the real thing.
+        if self.action.kind != "read" and not given.keys() <= self._fields.keys():
+            unknown = clip(", ".join(sorted(given.keys() - self._fields.keys())), 200)
+            raise SagaFlowError(
+                "invalid_arguments",
+                f"{self.tool.name} did not run: it has no argument {unknown}. It takes: {', '.join(self._fields)}.",
+            )
+        secrets: set[str] = set()
+        validated = self._validate(given)
+        try:
+            data = to_json(validated, secrets)
+        except Exception as error:
+            raise SagaFlowError(
+                "invalid_arguments",
+                f"{self.tool.name} did not run: an argument is not JSON ({type(error).__name__}).",
+            ) from None
+        arguments = Arguments(self.tool._to_keywords(validated), data, secrets=secrets)
+        if data != given and self.action.kind != "read":
+            if self._invents_defaults:
+                chosen = {
+                    name: value
+                    for name, value in validated.items()
+                    if name in given or not _invented(self._fields[name])
+                }
+                arguments.identity = to_json(_without_invented(chosen), secrets)
+            if not self._survives_storage(data):
+                arguments.given = to_json(given, secrets)
+        return arguments
+
+    def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self.tool.fn_metadata.validate_arguments(revive(given))
+        except ValidationError as error:
+            # Some clients send null for what they mean to leave out.
+            nulls = [one["loc"] for one in error.errors() if one["input"] is None and one["loc"]]
+            if nulls and (cleaned := _without(given, nulls)) != given:
+                with suppress(SagaFlowError):
+                    return self._validate(cleaned)
+            raise invalid_arguments(
+                self.tool.name, error, masking.find_secrets(given, self.action.secret_fields)
+            ) from None
+        except Exception as error:
+            message = f"{self.tool.name} did not run: checking its arguments raised {type(error).__name__}."
+            raise SagaFlowError("invalid_arguments", message) from None
+
+    def _survives_storage(self, data: dict[str, Any]) -> bool:
+        """A validator that converts (dollars to cents, say) must not be applied to its own output later."""
+        try:
+            return bool(to_json(self._validate(data), set()) == data)
+        except SagaFlowError:
+            return False
+
+    async def _run(self, arguments: Arguments) -> Any:
+        extras = arguments.request
+        if extras is None:
+            extras = {self.tool.context_kwarg: self._idle_context()} if self.tool.context_kwarg else {}
+        result = await self._call(**arguments.values, **extras)
+        if isinstance(result, InputRequiredResult):
+            raise NeedsInput(result)
+        if isinstance(result, CallToolResult) and result.is_error and self.action.kind != "read":
+            raise ErrorResult(" ".join(block.text for block in result.content if isinstance(block, TextContent)))
+        return result
+
+    def _is_refusal(self, error: BaseException) -> bool:
+        return is_tool_refusal(self.action, error)
+
+    def render(self, value: Any) -> CallToolResult | None:
+        """The result as the SDK would send it; None if it does not fit the tool's schema."""
+        try:
+            result = self.tool.fn_metadata.convert_result(value)
+        except Exception:
+            return None
+        return result if isinstance(result, CallToolResult) else None
+
+
+def is_tool_refusal(action: Action, error: BaseException) -> bool:
+    """A ToolError raised while handling, say, a timeout says no more than the timeout did."""
+    if not isinstance(error, ToolError) or isinstance(error, UnexpectedToolError):
+        return False
+    behind = error.__cause__ or error.__context__
+    return behind is None or action.is_refusal(behind)
+
+
+def _invented(field: Any) -> bool:
+    return field.default_factory is not None and field.default_factory not in _EMPTY_FACTORIES
+
+
+def _without_invented(value: Any) -> Any:
+    """A fresh id or time that a default made up would make every retry look like a new call."""
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        return {
+            name: _without_invented(item)
+            for name, item in value
+            if name in value.model_fields_set or name not in fields or not _invented(fields[name])
+        }
+    if isinstance(value, dict):
+        return {key: _without_invented(item) for key, item in value.items()}
+    return [_without_invented(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:
+    if not paths:
+        return value
+    if isinstance(value, list):
+        return [_without(item, [path[1:] for path in paths if path[:1] == (at,)]) for at, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without(item, [path[1:] for path in paths if path[:1] == (name,)])
+        for name, item in value.items()
+        if not (item is None and any(path[:1] == (name,) for path in paths))
+    }
+
+
+class _Results(TypedCodec):
+    """Content blocks are stored as the reply that they make, so that a replay is the same reply."""
+
+    def __init__(self, tool: Tool) -> None:
+        super().__init__(hints(tool.fn).get("return", Any))
+        self._tool = tool
+
+    def dump(self, value: Any, secrets: set[str]) -> Any:
+        if any(isinstance(item, _CONTENT) for item in (value if isinstance(value, list | tuple) else [value])):
+            reply = self._tool.fn_metadata.convert_result(value)
+            return {_REPLY: reply.model_dump(mode="json", by_alias=True, exclude_none=True)}
+        return super().dump(value, secrets)
+
+    def load(self, data: Any) -> Any:
+        if isinstance(data, dict) and _REPLY in data:
+            return CallToolResult.model_validate(data[_REPLY])
+        return super().load(data)

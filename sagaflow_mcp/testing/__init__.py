@@ -1,0 +1,1 @@
+"""What users test their own tools and journals with."""
