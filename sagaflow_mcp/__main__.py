@@ -1,0 +1,3 @@
+from sagaflow_mcp.cli import main
+
+main()
