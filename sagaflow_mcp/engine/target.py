@@ -48,3 +48,9 @@ def differences(recorded: Target, here: Target) -> list[str]:
             how = "is missing here" if name not in now else "differs" if name in then else "is set only here"
             found.append(f"{name} {how}")
     return found
+
+
+def only_lacks(recorded: Target, here: Target) -> bool:
+    """Whether the two agree on everything that `here` has."""
+    then, now = json.loads(recorded.variables_json), json.loads(here.variables_json)
+    return bool(recorded.source == here.source and now.items() <= then.items())
