@@ -13,14 +13,18 @@ from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.model.errors import NeedsInput, SagaFlowError
 from sagaflow_mcp.server import replies, schemas
 from sagaflow_mcp.server.agent_tools import AgentTools, OnFailure
+from sagaflow_mcp.server.callers import identity_of
+from sagaflow_mcp.server.client_approval import ClientApproval, Request
 
 Reply = CallToolResult | InputRequiredResult
 
 
 class Gateway:
-    def __init__(self, worker: Worker, on_failure: OnFailure = "undo") -> None:
+    def __init__(self, worker: Worker, on_failure: OnFailure = "undo", *, approve_in_client: bool = False) -> None:
         self.worker, self.engine = worker, worker.engine
         self.agent_tools = AgentTools(self.engine, on_failure)
+        self.approve_in_client = approve_in_client
+        self.client_approval = ClientApproval(self.engine)
 
     @staticmethod
     def as_write(tool: Tool) -> Tool:
@@ -38,11 +42,8 @@ class Gateway:
         if token is None:
             yield
             return
-        tenant = (token.claims or {}).get("tenant")
-        scope = current.scope.get().within(
-            None if tenant is None else str(tenant), token.subject or token.client_id, {}
-        )
-        reset = current.scope.set(scope)
+        who = identity_of(token, self.engine.config.tenant)
+        reset = current.scope.set(current.scope.get().within(who.tenant, who.actor, {}))
         try:
             yield
         finally:
@@ -63,14 +64,26 @@ class Gateway:
         attach: Callable[[Arguments], Awaitable[InputRequiredResult | None]],
         render: Callable[[Any], CallToolResult | None],
         has_schema: bool,
+        request: Request | None = None,
     ) -> Reply:
-        """`attach` gives the arguments what they need of the request; `render` makes the tool's own result."""
+        """`attach` gives the arguments what they need of the request; `render` makes the tool's own result.
+
+        With `approve_in_client`, a proposal is put to the client that sent `request`.
+        """
+        client = request if self.approve_in_client else None
         try:
-            arguments, options = calls.prepare(self.engine, action, given)
-            options.program_key = calls.option(replies.KEY_META, meta.get(replies.KEY_META)) if meta else None
-            if (question := await attach(arguments)) is not None:
-                return question
-            answer = await calls.call(self.engine, action, arguments, options)
+            answer = await self.client_approval.answered(action, client) if client else None
+            if answer is None:
+                arguments, options = calls.prepare(self.engine, action, given)
+                options.program_key = calls.option(replies.KEY_META, meta.get(replies.KEY_META)) if meta else None
+                if (question := await attach(arguments)) is not None:
+                    return question
+                answer = await calls.call(self.engine, action, arguments, options)
+                if client and answer.status == "proposed":
+                    outcome = await self.client_approval.ask(action, answer, client)
+                    if isinstance(outcome, InputRequiredResult):
+                        return outcome
+                    answer = outcome
         except NeedsInput as needed:
             asked: InputRequiredResult = needed.request
             return asked

@@ -18,6 +18,7 @@ from mcp.server.mcpserver.resolve import resolve_arguments
 from mcp.server.mcpserver.tools import Tool
 from mcp.types import LATEST_PROTOCOL_VERSION, InputRequiredResult, ToolAnnotations
 from mcp.types import Tool as ListedTool
+from starlette.applications import Starlette
 
 from sagaflow_mcp.engine import calls, declaring
 from sagaflow_mcp.engine.action import Arguments
@@ -26,7 +27,7 @@ from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.journal.location import STARTED_FOR_WORK
 from sagaflow_mcp.model.errors import NeedsInput, SagaFlowError, UsageError
-from sagaflow_mcp.server import replies
+from sagaflow_mcp.server import desktop, replies
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
 from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.gateway import Gateway, Reply
@@ -50,9 +51,9 @@ class _NoClient:
 
 
 class GuardedServer:
-    def __init__(self, worker: Worker, server: Server | None) -> None:
+    def __init__(self, worker: Worker, server: Server | None, *, approve_in_client: bool = False) -> None:
         self.worker, self.engine = worker, worker.engine
-        self.gateway = Gateway(worker)
+        self.gateway = Gateway(worker, approve_in_client=approve_in_client)
         self.server: Server = server or MCPServer(self.engine.server, log_level=None)
         self.tools: dict[str, FunctionTool] = {}
         self.background_delay = BACKGROUND_DELAY_SECONDS
@@ -74,13 +75,25 @@ class GuardedServer:
 
     def run(self, transport: Literal["stdio", "streamable-http"], options: dict[str, Any]) -> None:
         if transport == "stdio":
+            if options:
+                raise UsageError(f'{", ".join(options)}: these are for run("streamable-http"), not for stdio.')
+            desktop.notify_of_proposals(self.engine)
             if os.environ.get(STARTED_FOR_WORK):
                 self.background_delay = 0
             self.server.run("stdio")
-        else:
+        elif transport == "streamable-http":
+            from sagaflow_mcp.server import http  # a stdio server starts sooner without it
+
             self.background_delay = 0
-            body_bytes = 2 * self.engine.limits.argument_bytes
-            self.server.run(transport, **{"max_request_body_size": body_bytes, **options})
+            http.serve(self.server, self.engine, **options)
+        else:
+            raise UsageError(f'The transport must be "stdio" or "streamable-http", not {transport!r}.')
+
+    def http_app(self, options: dict[str, Any]) -> Starlette:
+        from sagaflow_mcp.server import http
+
+        self.background_delay = 0
+        return http.http_app(self.server, self.engine, **options)
 
     def lifespan(self) -> Any:
         low = self.server._lowlevel_server
@@ -177,6 +190,7 @@ class GuardedServer:
                 attach=partial(_attach, tool, context),
                 render=tool.render,
                 has_schema=tool.tool.output_schema is not None,
+                request=context.request_context,
             )
 
     async def _read(self, tool: FunctionTool, given: dict[str, Any], context: Context) -> Reply:
