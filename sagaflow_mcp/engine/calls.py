@@ -236,8 +236,8 @@ class _Call:
                 answer = await self._saga_so_far(head, replayed=False)
                 answer.value = value
                 return self._answer(answer)
-            run = await runs.finished(self.engine, run.id)
-            raise await saga_error(self.engine, await self.engine.step(head.id), run) from error
+            await runs.finished(self.engine, run.id)
+            raise await saga_error(self.engine, head, run) from error
         except Exception as failure:
             self._answer(failure)
 
@@ -259,5 +259,5 @@ async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any
 
 
 async def saga_error(engine: Engine, head: Step, run: Run, *, replayed: bool = False) -> SagaFlowError:
-    names = {step.id: step.name for step in await engine.journal.read(queries.steps_of(run.id))}
-    return answers.saga_failed(head, run, names, replayed=replayed)
+    run, steps = await engine.journal.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(run.id))), sync=False)
+    return answers.saga_failed(steps[0], run, {step.id: step.name for step in steps}, replayed=replayed)

@@ -135,8 +135,13 @@ def disown(engine: Engine, unsure: Step | None) -> None:
     def fail(tx: Transaction) -> None:
         step = tx.read(queries.step(unsure.id))
         if step is not None and step == unsure and step.status == "started":
-            detail = step.detail_with(error="the journal failed as it was being recorded, so it did not run")
-            closing.follow_outcome(tx, tx.move_step(step, "failed", owner=None, detail_json=detail))
+            why = "the journal failed as it was being recorded, so it did not run"
+            if step.kind != "saga":
+                closing.follow_outcome(
+                    tx, tx.move_step(step, "failed", owner=None, detail_json=step.detail_with(error=why))
+                )
+            elif (run := tx.run(step.run_id)).is_open:
+                closing.wake(tx, tx.update_run(closing.begin_unwind(tx, run, why), owner=None))
 
     with suppress(JournalError):
         engine.journal.write(fail, sync=False, keep=True)

@@ -130,8 +130,10 @@ def _complete(tx: Transaction, run: Run) -> None:
 
 async def finished(engine: Engine, run_id: str, *, seconds: float | None = None) -> Run:
     """The run once it has closed, driving it here if possible; or as it is when it stops getting further."""
-    patience, progress = Patience(engine, seconds), 0
+    patience, progress, woken = Patience(engine, seconds), 0, False
     while True:
+        if (driver := engine.driving.get(run_id)) is not None:
+            await asyncio.wait([driver], timeout=max(0.0, min(patience.left, engine.limits.wait)))
         run = await engine.run(run_id)
         if not run.is_open:
             return run
@@ -144,6 +146,9 @@ async def finished(engine: Engine, run_id: str, *, seconds: float | None = None)
         if run.owner is None and due and can_drive(engine, run):
             await engine.ready()
             await engine.wake(run)
+            if run_id in engine.driving and not woken:
+                woken = True
+                continue
         elif run.owner not in (None, engine.owner.id):
             await takeover.reap(engine, only=run.owner)
         await engine.changed(run_id, patience.next_pause())
@@ -155,7 +160,10 @@ def _count_undone(run: Run, tx: Transaction) -> int:
 
 async def advance(engine: Engine, run_id: str) -> Run:
     """Do what can be done for a run now, waiting no longer than a caller would."""
-    await asyncio.wait([drive(engine, run_id)], timeout=engine.limits.wait)
+    patience = Patience(engine)
+    if (earlier := engine.driving.get(run_id)) is not None:  # it may have made its last plan already
+        await asyncio.wait([earlier], timeout=patience.left)
+    await asyncio.wait([drive(engine, run_id)], timeout=max(0.0, patience.left))
     return await engine.run(run_id)
 
 

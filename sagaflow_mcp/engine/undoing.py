@@ -19,7 +19,8 @@ _ATTEMPTS_KEPT = 50
 async def undo_step(engine: Engine, run: Run, step: Step) -> str | None:
     """Undo a step for `run`. Returns why it still stands, or None if it does not."""
     while True:
-        step = await wait_out(engine, step, Patience(engine))
+        if step.status in IN_FLIGHT:
+            step = await wait_out(engine, step, Patience(engine))
         try:
             if step.status == "unknown":
                 step = await settling.settle(engine, step)
@@ -40,7 +41,7 @@ async def undo_step(engine: Engine, run: Run, step: Step) -> str | None:
                     observing.note_status(span, reversal.step.status)
                 return reason
         except Stale:
-            continue
+            step = await engine.step(step.id)
         except SagaFlowError as error:
             if error.code != "in_progress":
                 raise
