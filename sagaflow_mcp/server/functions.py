@@ -1,5 +1,6 @@
 """A Python function as the engine runs it, with its arguments and result read as the SDK reads them."""
 
+import inspect
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,6 +48,8 @@ class FunctionTool:
         self.names = dict(zip(self.parameters, self._fields, strict=True))
         self._invents_defaults = "default_factory" in repr(self._model.__pydantic_core_schema__)
         self._call = as_async(tool.fn)
+        if kind != "read" and (inspect.isgeneratorfunction(tool.fn) or inspect.isasyncgenfunction(tool.fn)):
+            raise UsageError(f"{tool.name} is a generator, so calling it would do nothing. Use return, not yield.")
         if kind != "read" and (clash := {"saga_run_id", "saga_repeat_of"} & self._fields.keys()):
             raise UsageError(f"{tool.name} has a parameter {clash.pop()}, which sagaflow adds itself. Rename it.")
         self.action = Action(
