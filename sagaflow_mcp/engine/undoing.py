@@ -94,7 +94,8 @@ class Reversal:
         action, step = self.work.action, self.step
         if now is not None and self._changed_state and now.same(self.work.before):
             return "undone"
-        not_undone = now is not None and self._changed_state and now.same(self.after)
+        ran = any(one["outcome"] == "undone" for one in self.undo["attempts"])  # so `state` may only be lagging
+        not_undone = not ran and now is not None and self._changed_state and now.same(self.after)
         if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
         if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
