@@ -23,6 +23,9 @@ async def read(work: Work, run_id: str = "") -> Any:
         note(work.engine, work.action.name, work.arguments.data, "failed", work, run_id)
         raise
     note(work.engine, work.action.name, work.arguments.data, "completed", work, run_id)
+    if run_id:  # the saga may hand a credential that it has just read to its next step
+        with suppress(Exception):  # a read's result is not stored, so it need not be JSON
+            work.note_secrets(work.action.results.dump(value, work.secrets))
     return value
 
 

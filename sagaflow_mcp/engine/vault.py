@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.journal import Journal
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import masking, stored
-from sagaflow_mcp.model.errors import JournalError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.values import encode
 
 if TYPE_CHECKING:
@@ -54,7 +56,9 @@ class Vault:
         try:
             return self._cipher.decrypt(sealed, None)
         except InvalidTag:
-            raise JournalError("a secret in this record was encrypted under a key that is lost.") from None
+            # Not a JournalError: that would be waited out, and this key is not coming back.
+            message = "a secret in this record was encrypted under a key that is lost."
+            raise SagaFlowError("invalid_arguments", message) from None
 
     def pack(self, value: Any, fields: Collection[str] = (), known: Collection[str] = (), inline: bool = False) -> str:
         """A JSON value as the text of a column. `fields` and `known` name further secrets."""
@@ -98,20 +102,38 @@ def find_key(path: Path | None, *, create: bool) -> str | None:
         return key
     try:
         if create and not (path.exists() and path.stat().st_size):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(secrets.token_urlsafe(32).encode())
-                file.flush()
-                os.fsync(file.fileno())
+            _create_key(path)
         return path.read_text(encoding="utf-8-sig", errors="replace").strip() if path.exists() else None
     except OSError as error:
         raise JournalError(f"the journal's key at {path} cannot be used: {error}.") from error
+
+
+def _create_key(path: Path) -> None:
+    """Whole or not at all, and on disk before the journal says that it has a key."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(secrets.token_urlsafe(32).encode())
+            file.flush()
+            os.fsync(handle)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    with suppress(OSError):  # Windows cannot open a folder, and does not need to
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def unlock(tx: Transaction, path: Path | None, *, accept_new: bool = False) -> Vault:
     """The journal's vault. The transaction keeps two first users from making two keys."""
     expected = None if accept_new or path is None else tx.setting(KEY_CHECK)
     key = find_key(path, create=expected is None)
+    if expected is None and key and len(key) < _KEY_CHARACTERS_MIN:
+        raise JournalError(f"the key in {path} is under {_KEY_CHARACTERS_MIN} characters. Restore it, or delete it.")
     vault = Vault(key) if key else None
     if vault is None or expected not in (None, vault.hash(KEY_CHECK)):
         raise JournalError(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from sagaflow_mcp.engine import current
 from sagaflow_mcp.engine.action import Action, Arguments, Hook
 from sagaflow_mcp.engine.core import Engine
-from sagaflow_mcp.model import masking
+from sagaflow_mcp.model import masking, stored
 from sagaflow_mcp.model.errors import CannotUndo, Refused, SagaFlowError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical, clip, encode, readable, storable
@@ -49,6 +49,7 @@ class Work:
             raise SagaFlowError("invalid_arguments", f"{step.tool} no longer reads its arguments as it did.")
         work = cls(engine, action, arguments, step.tenant, step.actor)
         work.bind(step)
+        await work.recall_secrets(step.args, data)
         work.set_before(await work.stored_state(step.state_before))
         return work
 
@@ -61,6 +62,11 @@ class Work:
     def note_secrets(self, data: Any) -> None:
         if data and (self.action.secret_fields or masking.may_hold_secret(encode(data))):
             self.secrets.update(masking.find_secrets(data, self.action.secret_fields))
+
+    async def recall_secrets(self, text: str, data: Any) -> None:
+        """Go on hiding what was hidden when `data` was stored as `text`, in this process or another."""
+        if not stored.is_plain(text):
+            self.secrets.update(masking.hidden_texts(await self.engine.masked_value(text), data))
 
     def set_before(self, state: State | None) -> None:
         self.before = state
@@ -78,7 +84,10 @@ class Work:
         return self.engine.vault.hash("call", self.engine.server, self.context.tenant, self.context.actor, digest)
 
     def pack(self, data: Any) -> str:
-        return self.engine.vault.pack(data, self.action.secret_fields, self.secrets)
+        text = self.engine.vault.pack(data, self.action.secret_fields, self.secrets)
+        if not stored.is_plain(text):  # a later error or event may echo a secret of this state or result
+            self.note_secrets(data)
+        return text
 
     def hide(self, text: str, length: int = _ERROR_CHARACTERS_MAX) -> str:
         return storable(clip(masking.mask_text(text, self.secrets), length))
@@ -134,7 +143,11 @@ class Work:
             return None
 
     async def stored_state(self, text: str | None) -> State | None:
-        return None if text is None else State(await self.engine.value(text), text)
+        if text is None:
+            return None
+        data = await self.engine.value(text)
+        await self.recall_secrets(text, data)
+        return State(data, text)
 
     async def take_before(self) -> None:
         """Read `state` ahead of the write. Without it no undo could be trusted, so nothing runs."""
@@ -173,6 +186,7 @@ class Work:
     async def preview(self) -> str | None:
         shown = await self.ask("preview", self.action.preview)
         if shown is not None and not isinstance(shown, str):
+            self.note_secrets(shown)
             shown = readable(masking.mask(shown, self.action.secret_fields, self.secrets)[0])
         return None if shown is None else self.hide(shown, _PREVIEW_CHARACTERS_MAX)
 

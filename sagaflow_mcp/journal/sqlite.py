@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,8 +29,21 @@ _ADVICE: dict[int, str] = {
     sqlite3.SQLITE_CORRUPT: "is damaged. Restore a backup, or move it aside to start a new one",
     sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another path",
     sqlite3.SQLITE_IOERR: "cannot be read or written. Check the disk and its free space",
+    sqlite3.SQLITE_NOTFOUND: "was moved, replaced or deleted while in use. Put it back, or restart this server",
     sqlite3.SQLITE_BUSY: "is locked by another program. Close that program",
 }
+
+
+# What opening fails with when the journal may be sound, and only cannot be written.
+_UNWRITABLE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR)
+
+
+class _Refusal(sqlite3.OperationalError):
+    """A fault that SQLite would not report itself, or not before it had done harm."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.sqlite_errorcode = code
 
 
 def _code(error: Exception) -> int:
@@ -51,6 +64,20 @@ def _when_unlocked(action: Callable[[], T], wait: float) -> T:
         time.sleep(0.0005)
 
 
+def _make_ready(path: Path) -> None:
+    # Made here, because SQLite would let everyone read it. Its WAL takes the same mode.
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+    # SQLite would open it all the same, and leave read-only side files that outlast the cure.
+    if not os.access(path, os.W_OK):
+        raise _Refusal(sqlite3.SQLITE_READONLY, "no write access")
+    if path.is_file() and not path.stat().st_size:
+        with suppress(PermissionError):  # another user made it for us, and chose its mode
+            path.chmod(0o600)
+
+
 class SqliteDriver:
     """`path` None keeps the journal in memory. Naming a `prefix` allows it to share a database."""
 
@@ -67,30 +94,51 @@ class SqliteDriver:
         self._writer: sqlite3.Connection | None = None
         self._reader: asyncio.Future[aiosqlite.Connection] | None = None
         self._syncing: bool | None = None
+        self._file: os.stat_result | None = None
+        self._only_readable = False
 
     def open(self, wait: float) -> None:
+        """A journal that cannot be written opens for reading, and each write then tries again."""
         if self._writer is not None:
             return
-        writer = None
         try:
-            if self.path is not None and not self.path.exists():
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Made here, because SQLite would let everyone read it. Its WAL takes the same mode.
-                with suppress(FileExistsError):
-                    os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            writer = sqlite3.connect(
-                self.place, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=512
-            )
-            _when_unlocked(lambda: self._prepare(writer), wait)
-        except (sqlite3.Error, OSError, Busy, JournalError) as error:
-            if writer is not None:
-                writer.close()
+            self._connect(wait)
+        except (sqlite3.Error, OSError, Busy) as error:
             cause = error.__cause__ if isinstance(error, Busy) else error
-            if isinstance(cause, JournalError):
-                raise
-            fault = self.fault(cause) if isinstance(cause, sqlite3.Error) else None
-            raise fault or JournalError(f"the journal at {self.place} cannot be opened: {cause}.") from error
-        self._writer, self._syncing = writer, None
+            self._only_readable = _code(error) in _UNWRITABLE and self._is_readable()
+            if not self._only_readable:
+                fault = self.fault(cause) if isinstance(cause, sqlite3.Error) else None
+                raise fault or JournalError(f"the journal at {self.place} cannot be opened: {cause}.") from error
+
+    def _connect(self, wait: float) -> None:
+        if self.path is not None:
+            _make_ready(self.path)
+        writer = sqlite3.connect(
+            self.place, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=512
+        )
+        try:
+            _when_unlocked(lambda: self._prepare(writer), wait)
+            self._file = self.path.stat() if self.path else None
+        except BaseException:
+            writer.close()
+            raise
+        self._writer, self._syncing, self._only_readable = writer, None, False
+
+    def _glance(self) -> closing[sqlite3.Connection]:
+        """A connection for one query, which neither creates nor grows any file."""
+        log = Path(f"{self.place}-wal")
+        how = "readonly_shm" if log.exists() and log.stat().st_size else "immutable"
+        return closing(sqlite3.connect(f"{Path(self.place).absolute().as_uri()}?mode=ro&{how}=1", uri=True))
+
+    def _is_readable(self) -> bool:
+        newest = len(schema.migrations(self._prefix))
+        with suppress(sqlite3.Error, OSError), self._glance() as connection:
+            return self._version(connection, newest) == newest
+        return False
+
+    def _fetch_at_a_glance(self, sql: str, params: Sequence[Any]) -> Rows:
+        with self._glance() as connection:
+            return connection.execute(self._rename(sql), params).fetchall()
 
     def _prepare(self, writer: sqlite3.Connection) -> None:
         scripts = schema.migrations(self._prefix)
@@ -123,15 +171,17 @@ class SqliteDriver:
                 )
             return 0
         [(version,)] = writer.execute(self._rename("SELECT max(version) FROM saga_format")).fetchall()
+        if not isinstance(version, int):
+            raise _Refusal(sqlite3.SQLITE_CORRUPT, "it does not say which format it has")
         if version > newest:
             raise JournalError(
                 f"the journal at {self.place} has format {version}, and this sagaflow-mcp knows only up to "
                 f"{newest}. Upgrade sagaflow-mcp."
             )
-        return int(version)
+        return version
 
     async def close(self) -> None:
-        reader, self._reader = self._reader, None
+        reader, self._reader, self._only_readable = self._reader, None, False
         if reader is not None:
             with suppress(sqlite3.Error):
                 await (await reader).close()
@@ -145,14 +195,27 @@ class SqliteDriver:
         return self._writer
 
     def begin(self, *, sync: bool, wait: float) -> Execute:
+        if self._only_readable:
+            self._connect(wait)
         execute = self._connection().cursor().execute
+        if sync:
+            self._require_same_file()
         if sync != self._syncing:
-            execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+            _when_unlocked(lambda: execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}"), wait)
             self._syncing = sync
         _when_unlocked(lambda: execute("BEGIN IMMEDIATE"), wait)
         if self._prefix == schema.DEFAULT_PREFIX:
             return execute
         return lambda sql, params: execute(self._rename(sql), params)
+
+    def _require_same_file(self) -> None:
+        """SQLite would go on writing to a deleted file, and nobody could ever read those records."""
+        try:
+            same = self._file is None or os.path.samestat(self._file, os.stat(self.place))
+        except FileNotFoundError:
+            same = False
+        if not same:
+            raise _Refusal(sqlite3.SQLITE_NOTFOUND, "it is not the file that was opened")
 
     def commit(self) -> None:
         self._connection().execute("COMMIT")
@@ -163,6 +226,8 @@ class SqliteDriver:
                 self._writer.rollback()
 
     async def fetch(self, sql: str, params: Sequence[Any]) -> Rows:
+        if self._only_readable:
+            return await asyncio.to_thread(self._fetch_at_a_glance, sql, params)
         writer = self._connection()
         if self.path is None:
             return writer.execute(self._rename(sql), params).fetchall()

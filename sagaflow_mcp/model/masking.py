@@ -1,159 +1,220 @@
-"""Finding secrets in values and text, and hiding them."""
+"""Finding secrets in values and text, hiding them, and putting them back."""
 
-import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from itertools import chain
 from typing import Any
+from urllib.parse import unquote
+
+from sagaflow_mcp.model import credentials
+from sagaflow_mcp.model.credentials import is_credential_name as is_credential_name
+from sagaflow_mcp.model.credentials import may_hold_secret as may_hold_secret
+from sagaflow_mcp.model.echoes import SHORTEST_HUNTED, Echoes
+from sagaflow_mcp.model.values import canonical, encode
 
 MASK = "***"
-Path = list[str | int]
+# What `mask` took from a value: None if nothing, `[original]` if it replaced the value, or, by key or
+# index, what it took from each of the value's items.
+Taken = list[Any] | dict[str, Any] | None
 
-# A secret shorter than this is hidden in its own field but not hunted through other text.
-_SHORTEST_HUNTED = 4
-_ENDINGS = (
-    r"pass(?:word|wd|phrase|code)s?|secrets?|token|credentials?|authorization|cookies?|cvv|cvc"
-    r"|(?:api|access|private|secret|signing|encryption|license|auth)[_ -]?keys?|card[_ -]?number"
-)
-_CREDENTIAL_NAME = re.compile(
-    rf"(?:{_ENDINGS}|(?:^|[_ .-])(?:pass|pwd|pin|otp|jwt|auth|bearer|ssn))(?:[_ -]?(?:\d+|value|hash|header))?$"
-    r"|(?:^|[_ .-])(?:password|secret)[_ .-]"
-)
-_HINTS = re.compile(r"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://")
-_CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,256}:)([^\s/\"']{1,512})(?=@)")
-_ASSIGNMENT = re.compile(
-    rf"""((?:{_ENDINGS})(?:["']\s?:\s?|\s?=\s?|:\s?(?=bearer |basic )))"""
-    r"""("(?:[^"\\\n]|\\.){1,4096}"|'[^'\n]{1,4096}'|(?:bearer |basic )?[^\s"'&,;(){}\[\]]{1,4096})""",
-    re.IGNORECASE,
-)
-
-
-@lru_cache(maxsize=4096)
-def _matches_credential(name: str) -> bool:
-    return _CREDENTIAL_NAME.search(_CAMEL_HUMP.sub("_", name).lower()) is not None
-
-
-def is_credential_name(name: str) -> bool:
-    return _matches_credential(name[-64:])
-
-
-def may_hold_secret(text: str) -> bool:
-    """A quick test that lets most values skip the search."""
-    return _HINTS.search(text.lower()) is not None
+_COVERED = re.compile(rb"\x01+")
+_RANDOM_LOOKING = re.compile(r"(?=\D*+\d)\S{8,}")
+_NAMING_KEYS = ("name", "key", "Name", "Key")
 
 
 def mask_text(text: str, known: Collection[str] = ()) -> str:
-    for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_HUNTED:
-            for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]):
-                text = text.replace(spelling, MASK)
-        elif text == secret:
-            return MASK
-    if not may_hold_secret(text):
+    return _hide(text, Echoes(known) if known else None)
+
+
+def _hide(text: str, echoes: Echoes | None) -> str:
+    cover = bytearray()
+    for start, end in chain(
+        credentials.url_passwords(text), credentials.assigned(text), echoes.within(text) if echoes else ()
+    ):
+        cover = cover or bytearray(len(text))
+        cover[start:end] = b"\1" * (end - start)
+    if not cover:
         return text
-    return _ASSIGNMENT.sub(_mask_assignment, _URL_PASSWORD.sub(rf"\1{MASK}", text))
+    edges = [0, *(edge for run in _COVERED.finditer(cover) for edge in run.span()), len(text)]
+    return MASK.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def _mask_assignment(match: re.Match[str]) -> str:
-    quote = match[2][0] if match[2][0] in "\"'" else ""
-    return f"{match[1]}{quote}{MASK}{quote}"
+def _items(value: Any, fields: Collection[str]) -> Iterator[tuple[Any, Any, bool]]:
+    """Each key or index, its item, and whether the item is a secret by the name that it is given."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            names = [key]
+            if key in ("value", "Value"):  # as in {"name": "DB_PASSWORD", "value": …}
+                names += [name for naming in _NAMING_KEYS if isinstance(name := value.get(naming), str)]
+            yield key, item, _has_content(item) and any(_names_secret(name, fields) for name in names)
+    else:
+        after_flag = False  # as in ["--token", …]
+        for index, item in enumerate(value):
+            is_flag = isinstance(item, str) and item.startswith("--")
+            yield index, item, after_flag and not is_flag and _has_content(item)
+            after_flag = is_flag and item[2:].replace("-", "").isalnum() and _takes_secret(item[2:])
 
 
-def _is_secret_field(name: str, value: Any, fields: Collection[str]) -> bool:
-    if value is None or isinstance(value, bool) or value == "":
-        return False
-    return name in fields or is_credential_name(name)
+def _names_secret(name: Any, fields: Collection[str]) -> bool:
+    return isinstance(name, str) and (name in fields or is_credential_name(name))
+
+
+def _takes_secret(flag: str) -> bool:
+    return is_credential_name(flag) and not flag.startswith(("no-", "skip-", "ask-")) and not flag.endswith("stdin")
+
+
+def _has_content(value: Any) -> bool:
+    return not (value is None or isinstance(value, bool) or value in ("", [], {}))
 
 
 def find_secrets(value: Any, fields: Collection[str] = ()) -> Iterator[str]:
     """The secrets in a value, so that they can be hidden wherever else they are echoed."""
+    if isinstance(value, dict | list | tuple):
+        for _, item, is_secret in _items(value, fields):
+            yield from leaves(item) if is_secret else find_secrets(item, fields)
+    elif isinstance(value, str):
+        for start, end in credentials.url_passwords(value):
+            yield from (text for text in (value[start:end], unquote(value[start:end])) if len(text) >= SHORTEST_HUNTED)
+        # In `self.token = token` the value is only a word, and the rest of the text must stay readable.
+        found = (value[start:end] for start, end in credentials.assigned(value))
+        yield from filter(_RANDOM_LOOKING.fullmatch, found)
+
+
+def leaves(value: Any) -> Iterator[str]:
+    """The texts to hunt for, given a value that is secret as a whole. A login's user name is not one."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _leaves(item) if _is_secret_field(name, item, fields) else find_secrets(item, fields)
-    elif isinstance(value, list):
+            yield from find_secrets(item) if credentials.is_label(str(name)) else leaves(item)
+    elif isinstance(value, list | tuple):
         for item in value:
-            yield from find_secrets(item, fields)
-    elif isinstance(value, str) and "://" in value:
-        yield from (match[2] for match in _URL_PASSWORD.finditer(value))
-
-
-def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    elif value is not None and not isinstance(value, bool) and len(text := str(value)) >= _SHORTEST_HUNTED:
+            yield from leaves(item)
+    elif _has_content(value) and len(text := str(value)) >= SHORTEST_HUNTED:
         yield text
-        if text.lower().startswith(("bearer ", "basic ")):
+        yield from find_secrets(text)
+        if text[:7].lower().startswith(("bearer ", "basic ", "token ")):
             yield text.partition(" ")[2]
 
 
-def mask(value: Any, fields: Collection[str] = (), known: Collection[str] = ()) -> tuple[Any, list[tuple[Path, Any]]]:
+def mask(value: Any, fields: Collection[str] = (), known: Collection[str] = ()) -> tuple[Any, Taken]:
     """The value with its secrets hidden, and what was taken from where."""
-    taken: list[tuple[Path, Any]] = []
+    echoes = Echoes(frozenset(known)) if known else None
 
-    def walk(item: Any, path: Path) -> Any:
-        if isinstance(item, dict):
-            mark = len(taken)
-            masked = {
-                mask_text(name, known) if known and len(name) >= _SHORTEST_HUNTED else name: (
-                    take(inner, [*path, name], MASK)
-                    if _is_secret_field(name, inner, fields)
-                    else walk(inner, [*path, name])
-                )
-                for name, inner in item.items()
-            }
-            if masked.keys() == item.keys():
-                return masked
-            del taken[mark:]  # a secret was used as a key, so the paths below here lead nowhere
-            return take(item, path, masked)
-        if isinstance(item, list | tuple):
-            return [walk(inner, [*path, index]) for index, inner in enumerate(item)]
+    def walk(item: Any) -> tuple[Any, Taken]:
         if isinstance(item, str):
-            hidden = mask_text(item, known)
-            return item if hidden == item else take(item, path, hidden)
-        return take(item, path, MASK) if type(item) is int and str(item) in known else item
+            hidden = _hide(item, echoes)
+            return hidden, None if hidden == item else [item]
+        if not isinstance(item, dict | list | tuple):
+            is_echo = echoes is not None and type(item) in (int, float) and str(item) in echoes.secrets
+            return (MASK, [item]) if is_echo else (item, None)
+        shown, taken = [], {}
+        for key, inner, is_secret in _items(item, fields):
+            masked, took = (MASK, [inner]) if is_secret else walk(inner)
+            shown.append(masked)
+            if took:
+                taken[str(key)] = took
+        if not isinstance(item, dict):
+            return shown, taken or None
+        keys = [hide_key(key) for key in item]
+        if keys == list(item):
+            return dict(zip(keys, shown, strict=True)), taken or None
+        return dict(zip(_numbered(keys), shown, strict=True)), [item]
 
-    def take(original: Any, path: Path, shown: Any) -> Any:
-        taken.append((path, original))
-        return shown
+    def hide_key(key: Any) -> Any:
+        if not isinstance(key, str) or len(key) < SHORTEST_HUNTED:
+            return key
+        # The password "password" must not take its own field's name with it.
+        return key if key.isalpha() and _names_secret(key, fields) else _hide(key, echoes)
 
-    return walk(value, []), taken
+    return walk(value)
 
 
-def unmask(value: Any, taken: list[tuple[Path, Any]]) -> Any:
+def _numbered(keys: list[Any]) -> Iterator[Any]:
+    """Keys that masking made equal must not swallow each other's values."""
+    counts = Counter(keys)
+    return (key if counts[key] == 1 else f"{key} ({place})" for place, key in enumerate(keys, 1))
+
+
+def unmask(value: Any, taken: Taken) -> Any:
     """Put back what `mask` took. Changes `value` in place."""
-    root = [value]
-    for path, original in taken:
-        *above, last = [0, *path]
-        parent: Any = root
-        for part in above:
-            parent = parent[part]
-        parent[last] = original
-    return root[0]
+    if isinstance(taken, list):
+        return taken[0]
+    for key, inner in (taken or {}).items():
+        at = int(key) if isinstance(value, list) else key
+        value[at] = unmask(value[at], inner)
+    return value
 
 
 def keep_secrets(edited: Any, shown: Any, whole: Any) -> Any:
     """A person's edit of masked arguments, with the secrets that they left alone put back."""
-    if edited == shown:
-        return whole if shown != whole else edited
-    if isinstance(edited, dict) and isinstance(shown, dict) and isinstance(whole, dict):
+    if canonical(edited) == canonical(shown):
+        return whole
+    if MASK not in encode(edited) or canonical(shown) == canonical(whole):
+        return edited
+    if isinstance(edited, dict) and isinstance(shown, dict) and shown.keys() == whole.keys():
         return {
-            name: keep_secrets(item, shown[name], whole[name]) if name in shown and name in whole else item
+            name: keep_secrets(item, shown[name], whole[name]) if name in shown else _typed_in_full(item)
             for name, item in edited.items()
         }
-    if isinstance(edited, list) and isinstance(shown, list) and len(edited) == len(shown):
+    if isinstance(edited, list) and isinstance(shown, list):
+        return _keep_in_list(edited, shown, whole)
+    return _typed_in_full(edited)
+
+
+def _keep_in_list(edited: list[Any], shown: list[Any], whole: list[Any]) -> list[Any]:
+    """An item that was moved takes its own secret along, not that of the item whose place it took."""
+    places: dict[str, list[int]] = {}
+    for place, item in enumerate(shown):
+        places.setdefault(canonical(item), []).append(place)
+    sources = [places.get(canonical(item), []) for item in edited]
+    in_order = len(edited) == len(shown) and all(
+        not found or canonical(edited[place]) == canonical(shown[place]) for place, found in enumerate(sources)
+    )
+    if in_order:
         return [keep_secrets(*three) for three in zip(edited, shown, whole, strict=True)]
-    if shown != whole and MASK in json.dumps(edited):
+    return [
+        whole[found[0]] if len(found) == 1 else _typed_in_full(item)
+        for item, found in zip(edited, sources, strict=True)
+    ]
+
+
+def _typed_in_full(edited: Any) -> Any:
+    if MASK in encode(edited):
         raise ValueError(f"an edited value still holds {MASK} in place of a secret; type that value in full")
     return edited
 
 
 def hidden_fields(shown: Any, whole: Any) -> Iterator[str]:
-    """The names of the fields that were masked outright."""
+    """The names of the fields that were masked outright, or whose list was, item by item."""
     if isinstance(shown, dict) and isinstance(whole, dict):
         for name in shown.keys() & whole.keys():
-            yield from ([name] if shown[name] == MASK != whole[name] else hidden_fields(shown[name], whole[name]))
+            outright = shown[name] == MASK or (isinstance(shown[name], list) and set(map(str, shown[name])) == {MASK})
+            yield from [name] if outright and shown[name] != whole[name] else hidden_fields(shown[name], whole[name])
     elif isinstance(shown, list) and isinstance(whole, list):
         for pair in zip(shown, whole, strict=False):
             yield from hidden_fields(*pair)
+
+
+def hidden_texts(shown: Any, whole: Any) -> Iterator[str]:
+    """The secrets that a stored value was masked for, whatever told that they were secrets at the time."""
+    if shown == whole:
+        return
+    if shown == MASK:
+        yield from leaves(whole)
+    elif isinstance(shown, str):
+        first, *rest = shown.split(MASK)
+        at = len(first)
+        for number, part in enumerate(rest, 1):
+            end = len(whole) - len(part) if number == len(rest) else whole.find(part, at + 1)
+            if end < at:
+                return
+            if end - at >= SHORTEST_HUNTED:
+                yield whole[at:end]
+            at = end + len(part)
+    else:
+        for pair in zip(_parts(shown), _parts(whole), strict=False):
+            yield from hidden_texts(*pair)
+
+
+def _parts(value: Any) -> list[Any]:
+    return [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []

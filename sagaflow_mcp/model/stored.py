@@ -30,6 +30,11 @@ def with_sealed(masked_json: str, sealed: str) -> str:
     return f"!{sealed}\n{masked_json}"
 
 
+def is_plain(text: str) -> bool:
+    """Whether the text is the whole value, with nothing hidden and nothing cut."""
+    return text[0] not in "!@"
+
+
 def blob_of(text: str) -> str | None:
     return text[1 : text.index("\n")] if text[0] == "@" else None
 

@@ -34,15 +34,16 @@ def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
         for item in level:
             if isinstance(item, str):
                 size += 2 + (len(item) if item.isascii() else len(item.encode(errors="replace")))
-            elif isinstance(item, dict):
-                size += 2
-                below += item
-                below += item.values()
-            elif isinstance(item, list | tuple):
-                size += 2
-                below += item
+            elif isinstance(item, dict | list | tuple):
+                # Counted before its items are gathered, so that a huge list is never copied.
+                size += 1 + len(item) * (2 if isinstance(item, dict) else 1)
+                if size <= max_bytes:
+                    below += item
+                    below += item.values() if isinstance(item, dict) else ()
+            elif isinstance(item, int):
+                size += 1 + item.bit_length() * 3 // 10
             else:
-                size += len(item) if isinstance(item, bytes) else 2
+                size += len(item) if isinstance(item, bytes) else len(repr(item)) if isinstance(item, float) else 4
             if size > max_bytes:
                 return f"larger than the limit of {max_bytes:,} bytes"
         if not below:
