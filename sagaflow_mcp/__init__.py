@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from sagaflow_mcp.engine.current import current_step as current_step
     from sagaflow_mcp.engine.observing import Observer as Observer
     from sagaflow_mcp.engine.observing import SizeGuard as SizeGuard
+    from sagaflow_mcp.engine.verbs import current_run as current_run
     from sagaflow_mcp.engine.verbs import sleep as sleep
     from sagaflow_mcp.engine.verbs import step as step
     from sagaflow_mcp.engine.verbs import wait_for_event as wait_for_event
+    from sagaflow_mcp.engine.webhook import Webhook as Webhook
     from sagaflow_mcp.flow import SagaFlow as SagaFlow
     from sagaflow_mcp.model.errors import CannotUndo as CannotUndo
     from sagaflow_mcp.model.errors import Refused as Refused
@@ -29,7 +31,8 @@ _EXPORTS = {
     "engine.body": ["Proposed"],
     "engine.current": ["current_step"],
     "engine.observing": ["Observer", "SizeGuard"],
-    "engine.verbs": ["sleep", "step", "wait_for_event"],
+    "engine.verbs": ["current_run", "sleep", "step", "wait_for_event"],
+    "engine.webhook": ["Webhook"],
     "flow": ["SagaFlow"],
     "model.errors": ["CannotUndo", "Refused", "SagaError", "SagaFlowError", "UsageError"],
     "model.records": ["Event"],

@@ -9,12 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
+from starlette.applications import Starlette
+
 from sagaflow_mcp.engine import (
     calls,
     current,
     decisions,
     declaring,
     history,
+    outbox,
     saga_calls,
     undo_requests,
     verbs,
@@ -28,6 +31,7 @@ from sagaflow_mcp.engine.jsonable import to_json
 from sagaflow_mcp.engine.observing import Observer
 from sagaflow_mcp.engine.outbox import Sink
 from sagaflow_mcp.engine.saga_calls import Handle, Saga
+from sagaflow_mcp.engine.services import Service, WriteSpec
 from sagaflow_mcp.engine.undo_requests import UndoReport
 from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.journal.location import Location, driver_for, must_match_target
@@ -61,6 +65,7 @@ class SagaFlow:
         events: EventTypes = None,
         observers: Sequence[Observer] = (),
         clock: Clock | None = None,
+        approve_in_client: bool = False,
     ) -> None:
         self.name = declaring.check_name(name, "server")
         current.Scope().within(tenant, actor, {})
@@ -80,7 +85,7 @@ class SagaFlow:
         )
         self.engine = Engine(driver, config)
         self.worker = Worker(self.engine, sink)
-        self.guarded = GuardedServer(self.worker, server)
+        self.guarded = GuardedServer(self.worker, server, approve_in_client=approve_in_client)
         self.server = self.guarded.server
         self._entered: list[AsyncExitStack] = []
 
@@ -200,6 +205,8 @@ class SagaFlow:
         def decorate(body: Function) -> Saga[Any, Any]:
             if not inspect.iscoroutinefunction(body):
                 raise UsageError(f"The saga {body.__name__} must be `async def`, so that it can await its steps.")
+            if not isinstance(durable, bool) or not (isinstance(idempotent, bool) or callable(idempotent)):
+                raise UsageError(f"durable= of {body.__name__} is True or False; idempotent= may also be a function.")
             options = {"key": key or (idempotent if callable(idempotent) else None), "announce": announce}
             tool = self._tool(body, "saga", name, None, {**options, "secrets": secrets}, expose)
             tool.action.durable = durable
@@ -209,8 +216,24 @@ class SagaFlow:
 
         return decorate if function is None else decorate(function)
 
+    def actions(
+        self,
+        service: T,
+        writes: Mapping[str, WriteSpec] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        **more: WriteSpec,
+    ) -> T:
+        """The service, with each listed method a step in a saga. Give each its undo, its options, or None."""
+        return cast(T, Service(self.engine, service, name, {**(writes or {}), **more}))
+
+    def http_app(self, **options: Any) -> Starlette:
+        """What `run("streamable-http")` serves, for an ASGI server of your own."""
+        return self.guarded.http_app(options)
+
     def run(self, transport: Literal["stdio", "streamable-http"] = "stdio", **options: Any) -> None:
-        """Serve until the client leaves. `options` are those of the SDK's `MCPServer.run`."""
+        """Serve until the client leaves. Over HTTP, `options` are `host`, `port`, `auth`, `console` and the SDK's."""
         self.engine.config.launch = {"command": [sys.executable, *sys.orig_argv[1:]], "cwd": os.getcwd()}
         self.guarded.run(transport, options)
 
@@ -306,6 +329,13 @@ class SagaFlow:
         """Run a closed durable saga again, as a new run linked to it."""
         return await saga_calls.replay(self.engine, run_id)
 
+    async def deliver(self) -> int:
+        """Send queued events to the sink now, and say how many went. A running flow also does this by itself."""
+        if self.worker.sink is None:
+            raise UsageError("This flow has no sink to deliver to. Give it one with SagaFlow(sink=...).")
+        await self.engine.open()
+        return (await outbox.deliver(self.engine, self.worker.sink))[0]
+
     async def pause(self, *, by: str) -> None:
         """Stop new writes in every process on this journal. Reads and undo go on."""
         await decisions.set_paused(self.engine, by)
@@ -324,6 +354,9 @@ class SagaFlow:
         return await history.show(self.engine, await history.find(self.engine, id, self._tenant))
 
     async def explain(self, run_id: str, format: Literal["text", "mermaid"] = "text") -> str:
+        """A run's trail, as text or as a Mermaid flowchart."""
+        if format not in ("text", "mermaid"):
+            raise UsageError(f'A run is explained as "text" or "mermaid", not {format!r:.80}.')
         row = await history.find(self.engine, run_id, self._tenant)
         view = await history.show(self.engine, row if isinstance(row, Run) else await self.engine.run(row.run_id))
         return explain.as_mermaid(view) if format == "mermaid" else explain.as_text(view)

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments
@@ -13,8 +13,10 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
+from sagaflow_mcp.model.errors import JournalError, Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Origin, Run, Step
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ class Slot(NamedTuple):
 
 
 class Body:
+    durable = False
+
     def __init__(self, engine: Engine, run: Run, saga: Action) -> None:
         self.engine, self.run, self.saga = engine, run, saga
         self.started = 0
         self.going: dict[int, Slot] = {}
         self.never_awaited: dict[object, str] = {}
+        self.never_finished: list[str] = []
         self.announcing: list[Step] = []
         self.nested_announcements: list[Announcement] = []
         self.has_proposals = False
@@ -51,6 +56,9 @@ class Body:
         # Once set, the run cannot complete, whatever the body catches.
         self.doom: Exception | None = None
         self.failed_step: str | None = None
+        self.on_journal_away: Callable[[], None] | None = None
+        self._raised: list[tuple[Exception, str]] = []
+        self._written_under: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._names: Counter[str] = Counter()
 
@@ -82,10 +90,13 @@ class Body:
 
     async def step(self, action: Action, arguments: Arguments, prefix: str) -> Any:
         work = Work(self.engine, action, arguments, self.run.tenant, self.run.actor)
-        if action.kind == "read" and not self.saga.durable and action.origin is None:
+        if action.kind == "read" and not self.durable and action.origin is None:
             return await reads.read(work, self.run.id)
         slot = self.next_slot(prefix + action.name)
-        return await self.carry(slot, self.take(slot, work))
+        value = await self.carry(slot, self.take(slot, work))
+        if action.kind != "read":
+            self._written_under.add(prefix)
+        return value
 
     def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
         """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
@@ -98,7 +109,7 @@ class Body:
         try:
             await work
         except Exception as error:
-            self.fail(slot, error, fatal=not (isinstance(error, SagaFlowError) and error.code == "refused"))
+            self.fail(slot, error, fatal=True)
 
     def answer(self, slot: Slot, value: Any) -> None:
         self.going.pop(slot.seq, None)
@@ -107,14 +118,45 @@ class Body:
 
     def fail(self, slot: Slot, error: Exception, *, fatal: bool) -> None:
         self.going.pop(slot.seq, None)
-        if self.doom is None:
-            self.failed_step = slot.name
-            self.doom = error if fatal else None
+        self._raised.append((error, slot.name))
+        if fatal and self.doom is None:
+            self.doom = error
         if not slot.reply.done():
             slot.reply.set_exception(error)
             slot.reply.exception()  # the body may have stopped waiting
 
+    def blame(self, raised: BaseException) -> BaseException:
+        """The error that ends the run. `failed_step` is set only if a step is behind it."""
+        leaves = _leaves(self.doom or raised)
+        for leaf in leaves:
+            for error, name in self._raised:
+                if error is leaf or error is leaf.__cause__:
+                    self.failed_step = name
+                    return leaf
+        return leaves[0]
+
+    async def recorded(self, write: asyncio.Future[T]) -> T:
+        """Wait for a write that is kept until the journal takes it, but let the caller go if that is long."""
+        if self.on_journal_away is None:
+            return await write
+        timer = asyncio.get_running_loop().call_later(self.engine.limits.wait, self.on_journal_away)
+        try:
+            return await write
+        finally:
+            timer.cancel()
+
     async def take(self, slot: Slot, work: Work) -> None:
+        try:
+            await self._take(slot, work)
+        except SagaFlowError as error:
+            if error.code != "refused":
+                raise
+            await self.refused_by_hook(slot, work, Refused(error.message))
+
+    async def refused_by_hook(self, slot: Slot, work: Work, error: Refused) -> None:
+        self.fail(slot, error, fatal=False)
+
+    async def _take(self, slot: Slot, work: Work) -> None:
         engine, action = self.engine, work.action
         intent = await intents.intend(work, slot.name)
         registered = engine.actions.get(action.name) is action
@@ -134,10 +176,10 @@ class Body:
                     late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
                     work.on_overdue = lambda: self.fail(slot, late, fatal=True)
                 outcome = await effects.perform(work, step)
-                step = await self._record(step, outcome, turn)
+                step = await self.recorded(self._record(step, outcome, turn))
         if step.status == "proposed":
             return await self.proposed(slot, work, step)
-        if not registered and step.status == "completed" and not self.saga.durable:
+        if not registered and step.status == "completed" and not self.durable:
             hooks.remember(engine, step, action, outcome.value)
         await self.deliver(slot, work, step, outcome)
 
@@ -145,7 +187,7 @@ class Body:
         def add(tx: Transaction) -> Step:
             self.require_forward(tx)
             why = intents.why_hold(tx, intent, self.run, slot.seq)
-            if why and intent.work.action.kind == "step" and not self.saga.durable:
+            if why and intent.work.action.kind == "step" and not self.durable:
                 raise UsageError(
                     f"{slot.name} needs approval ({why}), and an inline saga cannot wait for a person. "
                     "Declare the saga with durable=True."
@@ -196,29 +238,50 @@ class Body:
 
     async def nest(self, saga: Action, arguments: Arguments, prefix: str) -> Any:
         """A saga called from a saga: its steps join this run, under its name."""
-        if saga.durable and not self.saga.durable:
+        if saga.durable and not self.durable:
             raise UsageError(f"The durable saga {saga.name} cannot be part of an inline one. Use start().")
-        token = current.frame.set(Place(self, f"{self.label(prefix + saga.name)}/"))
+        inside = f"{self.label(prefix + saga.name)}/"
+        token = current.frame.set(Place(self, inside))
         try:
-            value = await saga.run(arguments)
+            work = Work(self.engine, saga, arguments, self.run.tenant, self.run.actor)
+            outcome = await self.outcome_of(work, await saga.run(arguments))
+        except (Exception, asyncio.CancelledError) as error:
+            # Half a saga must not stand in a run that completes, whatever the body around it catches.
+            begun = [*self._written_under, *(slot.name for slot in self.going.values())]
+            if self.doom is None and any(name.startswith(inside) for name in begun):
+                self._half_done(inside[:-1], error)
+            raise
         finally:
             current.frame.reset(token)
-        outcome = effects.Outcome("completed", value)
-        await effects.finish(Work(self.engine, saga, arguments, self.run.tenant, self.run.actor), outcome)
-        if outcome.fault is not None:
-            self.doom = UsageError(f"{saga.name} finished, but {outcome.fault}.")
-            raise self.doom
         self.nested_announcements += outcome.detail.get("announce", ())
-        return value
+        return outcome.value
+
+    def _half_done(self, name: str, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self.doom = error
+        else:  # most often cancelled by a sibling's failure, which is then the one to report
+            self.never_finished.append(name)
+
+    async def outcome_of(self, work: Work, value: Any) -> effects.Outcome:
+        """What a saga returned, checked against its declared type."""
+        outcome, results = effects.Outcome("completed", value), work.action.results
+        await effects.finish(work, outcome)
+        if outcome.fault is not None:
+            hint = " An irreversible call gives Proposed here, not its result." if self.has_proposals else ""
+            raise UsageError(f"{work.action.name} finished, but {outcome.fault}.{hint}")
+        if (data := results.dump(value, work.secrets)) == value:  # plain JSON becomes the declared type
+            outcome.value = results.load(data)
+            shaped = results.dump(outcome.value, work.secrets)
+            if shaped != data and results.load(shaped) == outcome.value:
+                outcome.result = work.pack(shaped)
+        return outcome
 
     async def play(self, arguments: Arguments) -> Any:
-        """Run the body. Whatever it does, no step of it is still going when this returns."""
+        """Run the body. It fails if it returns with a step still going."""
         token = current.frame.set(Place(self, ""))
         try:
             value = await self.saga.run(arguments)
             await self._refuse_loose_steps()
-            if self.doom is not None:
-                raise self.doom
             return value
         finally:
             self.ended = True
@@ -227,6 +290,11 @@ class Body:
     async def _refuse_loose_steps(self) -> None:
         if self.never_awaited:
             await asyncio.sleep(0)  # a step handed to create_task starts now, and is named below
+        if self.doom is not None:
+            raise self.doom
+        if self.never_finished:
+            self.failed_step = self.never_finished[0]
+            raise UsageError(f"The saga returned with its nested saga {self.failed_step} cancelled half way.")
         if loose := [slot.name for slot in self.going.values()] or list(self.never_awaited.values()):
             self.failed_step = loose[0]
             state = "still going" if self.going else "never awaited"
@@ -235,3 +303,9 @@ class Body:
     async def settle(self) -> None:
         while pending := [task for task in self._tasks if not task.done()]:
             await asyncio.wait(pending)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for one in error.exceptions for leaf in _leaves(one)]
+    return [error]

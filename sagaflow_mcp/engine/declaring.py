@@ -1,5 +1,6 @@
 """Making an action out of a function and its options, and naming the mistakes in them."""
 
+import dataclasses
 import inspect
 import re
 import string
@@ -72,6 +73,7 @@ def configure(
         action.undo = _of_result(name, "undo", undo)
     if not options:
         return action
+    _check_kinds(name, options)
     if state := options.get("state"):
         action.state = _in_thread(state, _picker(name, "state", state, parameters))
         action.states = TypedCodec(hints(state).get("return", Any))
@@ -104,6 +106,17 @@ async def key_of_input(arguments: Arguments) -> Any:
     return arguments.data if arguments.identity is None else arguments.identity
 
 
+def _check_kinds(name: str, options: Mapping[str, Any]) -> None:
+    """A value that is merely truthy or falsy would weaken a guard in silence."""
+    for option, value in options.items():
+        if option in ("idempotent", "retry_safe", "undo_retry_safe") and not isinstance(value, bool):
+            raise UsageError(f"{option}= of {name} must be True or False, not {type(value).__name__}.")
+        if option == "approve" and not (isinstance(value, bool) or callable(value)):
+            raise UsageError(f"approve= of {name} must be True, False or a function of its arguments.")
+        if option in ("retry", "undo_retry") and not (value is None or type(value) is int or isinstance(value, Retry)):
+            raise UsageError(f"{option}= of {name} must be a number of attempts or a Retry.")
+
+
 def _retry(retry: int | Retry | None) -> Retry | None:
     return Retry(attempts=retry) if isinstance(retry, int) else retry
 
@@ -118,6 +131,8 @@ def _refusals(name: str, given: Any) -> tuple[type[BaseException], ...]:
 def _signature(name: str, option: str, hook: Any) -> list[inspect.Parameter] | None:
     if not callable(hook):
         raise UsageError(f"{option}= of {name} must be a function, not {type(hook).__name__}.")
+    if inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
+        raise UsageError(f"{option}= of {name} is a generator, so calling it would do nothing. Take out its `yield`.")
     try:
         return list(inspect.signature(hook).parameters.values())
     except ValueError:  # a built-in that does not tell
@@ -163,11 +178,14 @@ def _computed(name: str, option: str, given: str | Function, parameters: Collect
     if not isinstance(given, str):
         pick = _picker(name, option, given, parameters)
         return lambda arguments: _resolved(given(**pick(arguments)))
-    for _, field, _, _ in string.Formatter().parse(given):
-        if field is not None and re.split(r"[.\[]", field)[0] not in parameters:
+    fields = [field for _, field, _, _ in string.Formatter().parse(given) if field is not None]
+    for field in fields or ([given] if option == "key" and parameters else []):
+        if re.split(r"[.\[]", field)[0] not in parameters:
             has = ", ".join(parameters) or "none"
             raise UsageError(f"{option}={given!r} names {field!r}, which is not an argument of {name} ({has}).")
-    if option == "key" and given in parameters:
+    if option == "key" and not fields and parameters:
+        if given not in parameters:
+            raise UsageError(f"key={given!r} of {name} would be the same for every call. Write it as {{{given}}}.")
         return lambda arguments: _resolved(arguments.values[given])
     return lambda arguments: _resolved(given.format_map(_revealed(arguments)))
 
@@ -183,8 +201,6 @@ def _revealed(arguments: Arguments) -> dict[str, Any]:
 def _predicate(name: str, approve: bool | Function, parameters: Collection[str]) -> Hook[bool | str]:
     if isinstance(approve, bool):
         return lambda arguments: _resolved(approve)
-    if not callable(approve):
-        raise UsageError(f"approve= of {name} must be True, False or a function of its arguments.")
     return _computed(name, "approve", approve, parameters)
 
 
@@ -250,7 +266,9 @@ def ad_hoc(
         paths = {option: hooks.path_to(hook, namespace) for option, hook in needed.items() if hook}
         if not paths.get("check", True):
             del paths["check"]
-        kept = {option: True for option in ("undo_retry_safe",) if options.get(option)}
+        kept: dict[str, Any] = {"undo_retry_safe": True} if action.undo_retry_safe else {}
+        if action.undo_retry is not None:
+            kept["undo_retry"] = dataclasses.asdict(action.undo_retry)
         return {"hooks": paths, "options": kept} if paths and all(paths.values()) else {}
 
     action.origin = origin
@@ -264,6 +282,8 @@ def recovered(name: str, found: dict[str, Function], options: Any) -> Action:
         raise UsageError(f"{name} cannot be run again outside its saga.")
 
     undo = found.pop("undo", None)
+    if "undo_retry" in options:
+        options = {**options, "undo_retry": Retry(**options["undo_retry"])}
     action = Action(name=name, kind="step", run=lost, results=_LazyCodec(None, None, undo))
     return configure(action, (), undo, StepOptions(**found, **options))  # type: ignore[typeddict-item]
 

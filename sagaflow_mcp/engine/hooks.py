@@ -49,7 +49,7 @@ def path_to(function: Callable[..., Any], namespace: dict[str, Any]) -> str | No
     if namespace.get(name) is function:
         return str(name)
     holder, module = getattr(function, "__self__", None), getattr(function, "__module__", None)
-    for key, value in namespace.items():
+    for key, value in list(namespace.items()):  # another thread may be adding a global
         if value is function:
             return key
         holds = value is holder if holder is not None else type(value).__name__ == "module"

@@ -1,5 +1,6 @@
 """Delivering events at least once: a batch leaves the outbox only after the sink has taken it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,10 +16,15 @@ Sink = Callable[[Sequence[Event]], Any]
 BATCH_EVENTS = 100
 
 
+class SinkFailed(Exception):
+    """Its text is known to hold no secret, so unlike other errors of a sink it is logged."""
+
+
 async def deliver(engine: Engine, sink: Sink) -> tuple[int, bool]:
     """Send what is queued, oldest first, one tenant to a batch. Says how many went, and whether all did."""
     sent, after = 0, ""
     failed: set[str] = set()
+    send = sink if inspect.iscoroutinefunction(type(sink).__call__) else as_async(sink)
     while events := await engine.journal.read(queries.outbox(engine.server, 10 * BATCH_EVENTS, after)):
         after = events[-1].id
         by_tenant: dict[str, list[Event]] = {}
@@ -30,13 +36,12 @@ async def deliver(engine: Engine, sink: Sink) -> tuple[int, bool]:
                     break
                 batch = queued[start : start + BATCH_EVENTS]
                 try:
-                    await as_async(sink)(batch)
+                    await send(batch)
                 except Exception as error:
-                    logger.warning("The event sink failed with %s; its events stay queued.", type(error).__name__)
+                    why = error if isinstance(error, SinkFailed) else type(error).__name__
+                    logger.warning("The event sink failed, so its events stay queued: %s", why)
                     failed.add(tenant)
                 else:
                     await engine.journal.write(partial(Transaction.remove_events, events=batch), sync=False)
                     sent += len(batch)
-        if failed >= by_tenant.keys():
-            break
     return sent, not failed

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -35,11 +35,16 @@ class Handle(Generic[T]):
     engine: Engine
     run_id: str
     deduplicated: bool = False
+    asked_for: tuple[str, str] | None = None  # the tenant and saga that a run id from outside must belong to
 
     async def result(self, timeout: float | None = None) -> T:
         """The saga's value once it has completed. Raises SagaError if it did not, or TimeoutError."""
         engine = self.engine
         await engine.ready()
+        if self.asked_for is not None:
+            run = await engine.run(self.run_id)
+            if (run.tenant, run.name) != self.asked_for or run.server != engine.server:
+                raise not_found(self.run_id)
         run = await runs.finished(engine, self.run_id, seconds=float("inf") if timeout is None else timeout)
         if run.is_open:
             raise TimeoutError(f"run {run.id} is still running" + (f": {run.flag}" if run.flag else ""))
@@ -63,21 +68,34 @@ class Saga(Generic[P, T]):
         parent_id = here.run_id or None if isinstance(here, current.StepContext) else None
         return arguments, Options(program_key=calls.option("idempotency_key", key), compare=False, parent_id=parent_id)
 
-    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        arguments, options = self._prepare(args, kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         if isinstance(here := current.frame.get(), Place):
-            return cast(T, await here.body.nest(self._action, arguments, here.prefix))
-        answer = await self._call(arguments, options)
+            body, prefix = here
+            return body.expect(
+                self._action.name, lambda: body.nest(self._action, self._prepare(args, kwargs)[0], prefix)
+            )
+        return self._to_the_end(args, kwargs)
+
+    async def _to_the_end(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        answer = await self._call(*self._prepare(args, kwargs))
         return cast(T, await self._handle(answer).result() if self._action.durable else answer.value)
 
     async def _call(self, arguments: Arguments, options: Options) -> CallResult:
+        engine, gave_up = self._engine, False
         started: list[str] = []
+
+        def on_start(run_id: str) -> None:
+            started.append(run_id)
+            if gave_up:
+                engine.spawn(decisions.cancel(engine, run_id))
+
         try:
-            return await calls.call(self._engine, self._action, arguments, options, started.append)
+            return await calls.call(engine, self._action, arguments, options, on_start)
         except asyncio.CancelledError:
             # The caller will think that it did not happen, so make that true.
-            if started and not self._action.durable and self._engine.driving.get(started[0]):
-                self._engine.spawn(decisions.cancel(self._engine, started[0]))
+            gave_up = not self._action.durable
+            if gave_up and started and started[0] in engine.driving:
+                engine.spawn(decisions.cancel(engine, started[0]))
             raise
 
     def _handle(self, answer: CallResult) -> Handle[T]:
@@ -110,7 +128,7 @@ class Saga(Generic[P, T]):
 
     def handle(self, run_id: str) -> Handle[T]:
         """The handle of a run that was started earlier, perhaps by another process."""
-        return Handle(self._engine, run_id)
+        return Handle(self._engine, run_id, asked_for=(self._engine.caller()[0], self._action.name))
 
     def _require_durable(self) -> None:
         _refuse_in_body("start")

@@ -11,41 +11,42 @@ from sagaflow_mcp.engine.durable import Drifted, DurableBody, Parked
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.records import Run, Step
+
+# A changed body is tried again, less and less often, so that a run goes on once its code is restored.
+_DRIFT_RETRY_SECONDS = (2.0, 600.0)
 
 
 async def play(body: Body, work: Work, head: Step) -> tuple[Step, Run, Any, BaseException | None]:
     """Run a body, then close its run, commit it to wait for approvals, or decide to unwind it."""
-    engine = body.engine
+    engine, body.on_journal_away = body.engine, work.on_overdue
     token = current.scope.set(current.Scope(head.tenant, head.actor, current.scope.get().bindings))
     with observing.span("run", head.tool, head.run_id) as span:
         outcome = effects.Outcome("completed")
         error: BaseException | None = None
         try:
-            outcome.value = await body.play(work.arguments)
-            await effects.finish(work, outcome)
-            if outcome.fault is not None:
-                raise UsageError(f"{head.tool} finished, but {outcome.fault}.")
+            outcome = await body.outcome_of(work, await body.play(work.arguments))
         except BaseException as raised:
             if current.is_shutdown(raised):
                 raise
-            error = body.doom or raised if not isinstance(raised, Parked | Drifted) else raised
+            error = raised if isinstance(raised, Parked | Drifted) else body.blame(raised)
         finally:
             current.scope.reset(token)
         if isinstance(error, Parked | Drifted):
             await body.settle()
             stopped = error
-            run = await engine.journal.write(lambda tx: _put_away(tx, tx.run(head.run_id), stopped), keep=True)
+            run = await engine.journal.write(lambda tx: _put_away(tx, engine, head.run_id, stopped), keep=True)
         elif error is not None:
             cause = work.describe(error)
             cause = f"{body.failed_step} failed: {cause}" if body.failed_step else cause
             # The decision is on disk before anything is undone, and stops steps that have not begun.
-            run = await engine.journal.write(lambda tx: _give_up(tx, body, cause), sync=False, keep=True)
+            run = await body.recorded(engine.journal.write(lambda tx: _give_up(tx, body, cause), sync=False, keep=True))
         else:
             if body.nested_announcements:
                 outcome.detail["announce"] = body.nested_announcements + outcome.detail.get("announce", [])
-            head, run = await engine.journal.write(lambda tx: _finish(tx, body, head, outcome), keep=True)
+            head, run = await body.recorded(
+                engine.journal.write(lambda tx: _finish(tx, body, head, outcome), keep=True)
+            )
         observing.note_status(span, run.status if run.goes_forward or not run.is_open else "failed")
     return head, run, outcome.value, error
 
@@ -81,12 +82,16 @@ def _finish(tx: Transaction, body: Body, head: Step, outcome: effects.Outcome) -
     return head, closing.close(tx, run, "completed", [*sorted(body.announcing, key=lambda s: s.seq), head])
 
 
-def _put_away(tx: Transaction, run: Run, why: Parked | Drifted) -> Run:
-    if not run.goes_forward:
+def _put_away(tx: Transaction, engine: Engine, run_id: str, why: Parked | Drifted) -> Run:
+    run = tx.run(run_id)
+    if not run.goes_forward or run.owner != engine.owner.id:
         return run
     if isinstance(why, Drifted):
         flag = f"its saga's code changed while it was running ({why}). Restore the code, or cancel the run"
-        return tx.update_run(run, owner=None, wake_at=None, flag=flag)
+        since = run.touched_at if run.flag else tx.now
+        soonest, latest = _DRIFT_RETRY_SECONDS
+        wake_at: float | None = tx.now + min(max(tx.now - since, soonest), latest)
+        return tx.update_run(run, owner=None, touched_at=since, wake_at=wake_at, flag=flag)
     # A wake-up that came while the body was running is not lost.
     wake_at = min((at for at in (run.wake_at, why.wake_at) if at is not None), default=None)
     return tx.update_run(run, owner=None, wake_at=wake_at, flag=None)
@@ -106,7 +111,7 @@ async def resume(engine: Engine, run: Run) -> Run:
         if getattr(error, "code", None) != "invalid_arguments":
             raise
         drifted = Drifted("its input no longer fits")
-        return await engine.journal.write(lambda tx: _put_away(tx, tx.run(run.id), drifted))
+        return await engine.journal.write(lambda tx: _put_away(tx, engine, run.id, drifted))
     run = (await play(body, work, head))[1]
     if run.is_open and run.owner is None:
         engine.closures.pop(run.id, None)

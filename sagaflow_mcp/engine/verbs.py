@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Unpack
 
@@ -22,6 +23,20 @@ def _place(verb: str) -> Place:
     return here
 
 
+@dataclass(frozen=True)
+class RunContext:
+    id: str
+    tenant: str
+    actor: str
+    context: Any
+
+
+def current_run() -> RunContext:
+    """The run that the calling saga body belongs to."""
+    body = _place("current_run").body
+    return RunContext(body.run.id, body.run.tenant, body.run.actor, body.engine.context())
+
+
 def step(
     name: str,
     run: Function,
@@ -36,6 +51,8 @@ def step(
     if not callable(run):
         getattr(run, "close", lambda: None)()
         raise UsageError(f"step({name!r}) takes a function to call, such as `lambda: book(city)`, not its result.")
+    if inspect.isgeneratorfunction(run) or inspect.isasyncgenfunction(run):
+        raise UsageError(f"step({name!r}) was given a generator, so calling it would do nothing.")
     event_types = body.engine.config.event_types
     action = declaring.ad_hoc(
         declaring.check_name(name, "step"),
@@ -84,6 +101,15 @@ def by_name(function: Function, names: Mapping[str, str]) -> ByName:
     return convert
 
 
+class _Noticed(functools.partial[Any]):
+    """An async function whose calls in a saga's body must be awaited. As a partial, it still inspects as async."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(here := current.frame.get(), Place):
+            return here.body.expect(self.func.__name__, lambda: self.func(*args, **kwargs))
+        return self.func(*args, **kwargs)
+
+
 def guard(function: Function, action: Action, convert: ByName) -> Function:
     """The function as it is called from Python: a step in a saga's body, and elsewhere itself."""
 
@@ -107,7 +133,7 @@ def guard(function: Function, action: Action, convert: ByName) -> Function:
                 await check
             return await function(*args, **kwargs)
 
-        return guarded_async
+        return functools.update_wrapper(_Noticed(guarded_async), guarded_async)
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:

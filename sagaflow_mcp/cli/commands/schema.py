@@ -1,0 +1,32 @@
+"""`schema`: the journal's DDL, for people who run their own migration tool."""
+
+from typing import Annotated
+
+import typer
+
+from sagaflow_mcp.cli.common import fail
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(schema)
+
+
+def schema(
+    table_prefix: Annotated[
+        str,
+        typer.Option("--table-prefix", "--prefix", envvar="SAGAFLOW_TABLE_PREFIX", help="What table names start with."),
+    ] = "saga_",
+    since: Annotated[int, typer.Option(min=0, help="The version that the database has. Only later ones print.")] = 0,
+) -> None:
+    """Print the SQL that makes the journal's tables."""
+    from sagaflow_mcp.journal.schema import migrations
+    from sagaflow_mcp.model.errors import UsageError
+
+    try:
+        scripts = migrations(table_prefix)
+    except UsageError as error:
+        fail(str(error), 2)
+    if since > len(scripts):
+        fail(f"There is no version {since}: the latest is {len(scripts)}.", 2)
+    for version, script in enumerate(scripts[since:], since + 1):
+        print(f"-- sagaflow-mcp journal, version {version}\n{script}")

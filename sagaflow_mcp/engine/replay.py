@@ -1,0 +1,47 @@
+"""Reading a durable run's record: whether its body still matches it, and what the body was told."""
+
+from typing import Any
+
+from sagaflow_mcp.engine.action import Action, Arguments
+from sagaflow_mcp.model.errors import Refused
+from sagaflow_mcp.model.records import Step
+from sagaflow_mcp.model.values import canonical
+
+
+def same_arguments(recorded: Any, arguments: Arguments) -> bool:
+    if arguments.identity is None:
+        return canonical(recorded) == canonical(arguments.data)
+    return _holds(recorded, arguments.identity)  # what a default invents differs each time
+
+
+def _holds(whole: Any, part: Any) -> bool:
+    if isinstance(whole, dict) and isinstance(part, dict):
+        return all(name in whole and _holds(whole[name], item) for name, item in part.items())
+    if isinstance(whole, list) and isinstance(part, list):
+        return len(whole) == len(part) and all(map(_holds, whole, part))
+    return canonical(whole) == canonical(part)
+
+
+def refusal_of(action: Action | None, step: Step) -> Exception:
+    """A failed step's error, by its type and text, so that the body's `except` clauses always choose alike."""
+    name, text = step.detail.get("error_type", ""), step.detail.get("error") or ""
+    kinds: list[type[BaseException]] = [Refused, TimeoutError, *(action.refusals if action else ()), Exception]
+    for kind in kinds:  # grows as it goes
+        if kind.__qualname__ == name and issubclass(kind, Exception):
+            return _made(kind, text.removeprefix(kind.__name__).removeprefix(": "))
+        kinds += type.__subclasses__(kind)
+    return Refused(text)
+
+
+def _made(kind: type[Exception], text: str) -> Exception:
+    if kind.__str__ is not Exception.__str__:  # its own would need attributes that were not recorded
+        try:
+            kind = type(kind.__name__, (kind,), {"__str__": Exception.__str__, "__repr__": Exception.__repr__})
+        except TypeError:
+            kind = Refused
+    try:
+        error = kind.__new__(kind)
+    except TypeError:
+        return Refused(text)
+    error.args = (text,)
+    return error
