@@ -219,6 +219,7 @@ class _Call:
         return None
 
     async def _play(self, head: Step, run: Run) -> bool:
+        self.work.on_overdue = lambda: self._answer(answers.unrecorded(head))
         try:
             head, run, value, error = await sagas.play(Body(self.engine, run, self.work.action), self.work, head)
         except BaseException as failure:

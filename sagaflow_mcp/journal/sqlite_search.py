@@ -1,12 +1,13 @@
 """History search on FTS5. Steps are indexed in batches, never while a caller waits for a write."""
 
 from sagaflow_mcp.journal import listing, queries
-from sagaflow_mcp.journal.queries import STEP, Query
+from sagaflow_mcp.journal.queries import STEP, Query, all_steps
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.search import Search
 
 _BATCH_STEPS = 256
+_FEW_STEPS = 1000
 _INDEXED_UP_TO = "indexed_up_to"
 _WATERMARK = f"coalesce((SELECT CAST(value AS INTEGER) FROM saga_setting WHERE name = '{_INDEXED_UP_TO}'), 0)"
 _WITH_GOAL = STEP.replace(
@@ -47,14 +48,24 @@ class FullTextIndex:
 
     def find(self, search: Search) -> Query[list[Step]]:
         words = listing.words_wanted(search)
+        where, params = listing.conditions(search, "s.position")
+        if not words:
+            return Query(f"{STEP} WHERE {where} ORDER BY s.position DESC LIMIT ?", [*params, search.limit], all_steps)
         # Words hold only letters and digits, so once quoted they cannot be search syntax.
         match = " AND ".join(f'"{word}"' for word in words)
-        position = "saga_words.rowid" if words else "s.position"
-        where, params = listing.conditions(search, position)
-        if words:
-            source = STEP.replace("saga_step s", "saga_words CROSS JOIN saga_step s")
-            sql = f"{source} ON s.position = {position} WHERE saga_words MATCH ? AND {where}"
-            params.insert(0, match)
-        else:
-            sql = f"{STEP} WHERE {where}"
-        return Query(f"{sql} ORDER BY {position} DESC LIMIT ?", [*params, search.limit], queries.all_steps)
+        by_words = (
+            f"{STEP.replace('saga_step s', 'saga_words CROSS JOIN saga_step s')} ON s.position = saga_words.rowid"
+            f" WHERE saga_words MATCH ? AND {listing.conditions(search, 'saga_words.rowid')[0]}"
+            " ORDER BY saga_words.rowid DESC"
+        )
+        if search.status in (None, "completed"):
+            return Query(f"{by_words} LIMIT ?", [match, *params, search.limit], all_steps)
+        # Few steps with this status may hide among very many with these words: then start from the status.
+        has_words = "EXISTS (SELECT 1 FROM saga_words WHERE saga_words MATCH ? AND rowid = s.position)"
+        by_status = f"{STEP} WHERE {has_words} AND {where} ORDER BY s.position DESC"
+        count = f"(SELECT count(*) FROM (SELECT 1 FROM saga_step s WHERE {queries.WITH_STATUS} LIMIT {_FEW_STEPS}))"
+        sql = (
+            f"SELECT * FROM ({by_status} LIMIT ? * ({count} < {_FEW_STEPS})) UNION ALL"
+            f" SELECT * FROM ({by_words} LIMIT ? * ({count} = {_FEW_STEPS})) ORDER BY 1 DESC"
+        )
+        return Query(sql, [match, *params, search.limit, search.status] * 2, all_steps)
