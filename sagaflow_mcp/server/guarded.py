@@ -74,12 +74,13 @@ class GuardedServer:
                 raise UsageError(f"The server has a tool {tool.name}, which sagaflow adds itself. Rename it.")
 
     def run(self, transport: Literal["stdio", "streamable-http"], options: dict[str, Any]) -> None:
-        if transport == "stdio":
+        if os.environ.get(STARTED_FOR_WORK):  # it opens no port, and ends when its starter closes stdin
+            self.background_delay = 0
+            self.server.run("stdio")
+        elif transport == "stdio":
             if options:
                 raise UsageError(f'{", ".join(options)}: these are for run("streamable-http"), not for stdio.')
             desktop.notify_of_proposals(self.engine)
-            if os.environ.get(STARTED_FOR_WORK):
-                self.background_delay = 0
             self.server.run("stdio")
         elif transport == "streamable-http":
             from sagaflow_mcp.server import http  # a stdio server starts sooner without it

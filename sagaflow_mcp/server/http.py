@@ -19,7 +19,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute, Route
 
-from sagaflow_mcp.console import hosting
+from sagaflow_mcp.console import hosting, pages
+from sagaflow_mcp.console.access import Access
+from sagaflow_mcp.console.api import Api
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model.errors import SagaFlowError, UsageError
@@ -86,6 +88,9 @@ def http_app(
         host=host, auth=settings, token_verifier=verifier, custom_starlette_routes=own, **options
     )
     app.router.routes += [*routes, Route("/health", partial(_health, engine))]
+    if console and verifier is not None and settings is not None:
+        access = Access(identify=partial(_identify, engine, verifier, settings), hosts=hosts, origin=origin)
+        app.router.routes += [pages.mount("/console", engine, access), Api(engine, access).mount("/api")]
     return app
 
 

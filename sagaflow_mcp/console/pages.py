@@ -1,0 +1,171 @@
+"""The console's pages, and what their forms do."""
+
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from starlette.responses import Response
+from starlette.routing import Mount
+
+from sagaflow_mcp.console import desk, requests
+from sagaflow_mcp.console.access import Access
+from sagaflow_mcp.console.site import Handler, Site, Visit
+from sagaflow_mcp.engine import decisions, history, undo_requests
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step
+
+_INBOX_CARDS = 20
+_EARLIER_STEPS = 5
+_TRAIL_STEPS = 200
+_IDS_PER_QUERY = 500
+
+
+class Card(NamedTuple):
+    """A step with all that a person needs to decide about it."""
+
+    step: Step
+    run: Run
+    view: dict[str, Any]
+    earlier: list[Step]  # the last few steps that led there
+
+
+async def _card(engine: Engine, step: Step) -> Card:
+    run = await engine.run(step.run_id)
+    seqs = range(max(0, step.seq - _EARLIER_STEPS), step.seq) if run.kind != "call" else ()
+    earlier = (await _steps(engine, [f"{run.id}-{seq}" for seq in seqs])).values()
+    led_here = sorted((one for one in earlier if one.kind != "saga"), key=lambda one: one.seq)
+    return Card(step, run, await history.show(engine, step), led_here)
+
+
+async def _steps(engine: Engine, ids: list[str]) -> dict[str, Step]:
+    chunks = (ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY))
+    return {step.id: step for chunk in chunks for step in await engine.journal.read(queries.steps(chunk))}
+
+
+def _offset(visit: Visit) -> int:
+    text = visit.request.query_params.get("from", "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else 0
+
+
+async def inbox(visit: Visit) -> Response:
+    engine, start = visit.engine, _offset(visit)
+    steps, runs = await history.needing_a_person(engine, visit.who.tenant)
+    rows: list[Step | Run] = [*steps, *runs]
+    start = start if start < len(rows) else 0
+    shown = rows[start : start + _INBOX_CARDS]
+    decided = visit.request.query_params.get("decided")
+    decided_row = await history.find(engine, decided, visit.who.tenant) if decided else None
+    return await visit.page(
+        "inbox.html",
+        watch=[shown, decided_row],
+        needing=len(rows),
+        cards=[await _card(engine, row) for row in shown if isinstance(row, Step)],
+        runs=[row for row in shown if isinstance(row, Run)],
+        decided=decided_row if isinstance(decided_row, Step) else None,
+        more=start + _INBOX_CARDS if start + _INBOX_CARDS < len(rows) else None,
+    )
+
+
+async def timeline(visit: Visit) -> Response:
+    params = visit.request.query_params
+    filters = {name: params.get(name, "") for name in requests.FILTERS}
+    try:
+        steps, cursor = await history.page(visit.engine, requests.search_of(visit.engine, visit.who, params))
+    except SagaFlowError as error:
+        status = requests.status_of(error)
+        return await visit.page("timeline.html", status=status, notice=error.message, filters=filters, steps=None)
+    older = cursor and urlencode({**{name: value for name, value in filters.items() if value}, "cursor": cursor})
+    return await visit.page("timeline.html", watch=steps, filters=filters, steps=steps, older=older)
+
+
+async def show(visit: Visit, *, status: int = 200, **context: Any) -> Response:
+    engine = visit.engine
+    row = await history.find(engine, visit.id, visit.who.tenant)
+    if isinstance(row, Step):
+        watch = row if row.status in (*PENDING, *IN_FLIGHT) else None
+        context = {"draft": None, "waiting": None, **context}
+        return await visit.page("step.html", status=status, watch=watch, card=await _card(engine, row), **context)
+    steps = await engine.journal.read(queries.steps_of(row.id))
+    covered = await _steps(engine, ids := row.detail.get("steps", []))
+    steps += [covered[step_id] for step_id in ids if step_id in covered]
+    children = await engine.journal.read(queries.children_of(row.id))
+    start = _offset(visit)
+    shown = steps[start : start + _TRAIL_STEPS]
+    return await visit.page(
+        "run.html",
+        status=status,
+        watch=[row, shown] if row.is_open else None,
+        run=row,
+        steps=shown,
+        undoable=row.kind != "undo" and any(step.stands or step.status in PENDING for step in steps),
+        linked=[child for child in children if not child.detail.get("preview")],
+        more=start + _TRAIL_STEPS if start + _TRAIL_STEPS < len(steps) else None,
+        **context,
+    )
+
+
+async def decide(visit: Visit) -> Response:
+    """Record the decision and see it carried out. A refusal shows the step again, with what was typed."""
+    try:
+        step = await _record(visit, visit.request.path_params["verb"])
+    except SagaFlowError as error:
+        if error.code == "not_found" or isinstance(error, JournalError):
+            raise
+        return await show(visit, status=requests.status_of(error), notice=error.message, draft=visit.form)
+    if waiting := await desk.carry_out(visit.engine, step, visit.form.getlist("agreed")):
+        return await show(visit, status=202, waiting=waiting)
+    return visit.go_to(f"/?decided={step.id}" if visit.field("back") == "inbox" else f"/steps/{step.id}")
+
+
+async def _record(visit: Visit, verb: str) -> Step:
+    engine, digest = visit.engine, visit.field("digest")
+    person: dict[str, Any] = {"by": visit.who.actor, "reason": visit.field("reason"), "tenant": visit.who.tenant}
+    if verb == "approve" and digest:
+        text = visit.form.get("arguments")
+        edited = None if text is None else requests.parse_object(text, "the arguments")
+        return await decisions.approve(engine, visit.id, shown=digest, arguments=edited, **person)
+    if verb == "reject":
+        return await decisions.reject(engine, visit.id, shown=digest, **person)
+    if verb == "resolve" and visit.field("applied") in ("yes", "no"):
+        text = visit.field("result")
+        result = decisions.NO_RESULT if text is None else requests.parse_json(text, "the result")
+        return await decisions.resolve(
+            engine, visit.id, applied=visit.field("applied") == "yes", result=result, **person
+        )
+    if verb == "continue" and isinstance(row := await history.find(engine, visit.id, visit.who.tenant), Step):
+        return row
+    raise SagaFlowError("invalid_arguments", "the form is incomplete, so nothing was changed.")
+
+
+async def dismiss(visit: Visit) -> Response:
+    await decisions.dismiss(visit.engine, visit.id, tenant=visit.who.tenant)
+    return visit.go_to("/")
+
+
+async def undo(visit: Visit) -> Response:
+    """A preview, unless the form is the one under a preview."""
+    engine, who, ids = visit.engine, visit.who, visit.form.getlist("id")
+    if since := visit.field("since"):
+        ids = await desk.standing_since(engine, since, who.tenant)
+    agreed, preview, force = visit.form.getlist("agreed"), not visit.field("confirmed"), bool(visit.field("force"))
+    request = undo_requests.Request(ids=ids, tenant=who.tenant, by=who.actor, preview=preview, force=force)
+    report, waiting = undo_requests.UndoReport(undone=[], standing=[]), list[desk.Waiting]()
+    if ids:
+        report, waiting = await desk.undo(engine, request, agreed)
+    named = [*report["undone"], *report.get("withdrawn", ()), *(one["step_id"] for one in report["standing"])]
+    steps = await _steps(engine, named)
+    return await visit.page("undo.html", request=request, report=report, waiting=waiting, agreed=agreed, steps=steps)
+
+
+def mount(path: str, engine: Engine, access: Access) -> Mount:
+    table: list[tuple[str, str, Handler]] = [
+        ("GET", "/", inbox),
+        ("GET", "/timeline", timeline),
+        ("GET", "/steps/{id}", show),
+        ("GET", "/runs/{id}", show),
+        ("POST", "/steps/{id}/{verb}", decide),
+        ("POST", "/runs/{id}/dismiss", dismiss),
+        ("POST", "/undo", undo),
+    ]
+    return Mount(path, routes=Site(engine, access).routes(table))
