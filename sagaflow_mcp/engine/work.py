@@ -1,14 +1,15 @@
 """One step's dealings with user code: its hooks, its deadline, and what is stored of their answers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import current
 from sagaflow_mcp.engine.action import Action, Arguments, Hook
 from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.vault import whole_text
 from sagaflow_mcp.model import masking, stored
-from sagaflow_mcp.model.errors import CannotUndo, Refused, SagaFlowError
+from sagaflow_mcp.model.errors import CannotUndo, JournalError, Refused, SagaFlowError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical, clip, encode, readable, storable
 
@@ -49,7 +50,8 @@ class Work:
             raise SagaFlowError("invalid_arguments", f"{step.tool} no longer reads its arguments as it did.")
         work = cls(engine, action, arguments, step.tenant, step.actor)
         work.bind(step)
-        await work.recall_secrets(step.args, data)
+        work.secrets |= await secrets_in(engine, step.args)
+        work.secrets |= await secrets_in(engine, step.result)
         work.set_before(await work.stored_state(step.state_before))
         return work
 
@@ -62,11 +64,6 @@ class Work:
     def note_secrets(self, data: Any) -> None:
         if data and (self.action.secret_fields or masking.may_hold_secret(encode(data))):
             self.secrets.update(masking.find_secrets(data, self.action.secret_fields))
-
-    async def recall_secrets(self, text: str, data: Any) -> None:
-        """Go on hiding what was hidden when `data` was stored as `text`, in this process or another."""
-        if not stored.is_plain(text):
-            self.secrets.update(masking.hidden_texts(await self.engine.masked_value(text), data))
 
     def set_before(self, state: State | None) -> None:
         self.before = state
@@ -145,9 +142,8 @@ class Work:
     async def stored_state(self, text: str | None) -> State | None:
         if text is None:
             return None
-        data = await self.engine.value(text)
-        await self.recall_secrets(text, data)
-        return State(data, text)
+        self.secrets |= await secrets_in(self.engine, text)
+        return State(await self.engine.value(text), text)
 
     async def take_before(self) -> None:
         """Read `state` ahead of the write. Without it no undo could be trusted, so nothing runs."""
@@ -196,6 +192,31 @@ class Work:
         why = self.describe(error)
         cause = why if self.action.is_refusal(error) else f"its `{hook}` hook failed ({why})"
         return SagaFlowError("refused", f"{self.action.name} did not run: {cause}. Nothing was changed.")
+
+
+async def secrets_in(engine: Engine, text: str | None) -> set[str]:
+    """What was hidden when a value was stored, in this process or another, so that it stays hidden."""
+    if text is None or stored.is_plain(text):
+        return set()
+    whole = await whole_text(engine.journal, text)
+    if stored.is_plain(whole):
+        return set()
+    return set(masking.hidden_texts(stored.excerpt(whole), engine.vault.unpack(whole)))
+
+
+async def pack_for(engine: Engine, step: Step, value: Any, secrets: Collection[str] = ()) -> str:
+    """Pack what a person supplies for a step as its tool would, in a process that may not have the tool."""
+    action = engine.actions.get(step.tool) if step.server == engine.server else None
+    fields, known = set(action.secret_fields if action else ()), set(secrets)
+    try:
+        shown, whole = await engine.masked_value(step.args), await engine.value(step.args)
+    except JournalError:
+        raise
+    except SagaFlowError:  # its key is lost, and a person must still be able to settle the step
+        shown = whole = None
+    fields.update(masking.hidden_fields(shown, whole))
+    known.update(masking.hidden_texts(shown, whole))
+    return engine.vault.pack(value, fields, known)
 
 
 def _covers(now: dict[str, Any], recorded: dict[str, Any]) -> bool:
