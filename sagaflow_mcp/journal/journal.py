@@ -6,9 +6,11 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from sagaflow_mcp.journal.driver import Busy, Driver
+from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Misjudged, SharedDriver
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError
@@ -17,6 +19,8 @@ from sagaflow_mcp.model.search import Search
 
 T = TypeVar("T")
 logger = logging.getLogger("sagaflow_mcp")
+# The owner under which a task began. If that owner loses its lease, the task can start nothing.
+acting_for: ContextVar[str] = ContextVar("sagaflow_acting_for", default="")
 
 # Under this, a commit costs less than handing it to a thread would, so it runs on the event loop.
 QUICK_COMMIT_SECONDS = 0.001
@@ -25,25 +29,30 @@ _FAULT_PAUSE_SECONDS = 0.25
 
 
 class _Write:
-    __slots__ = ("deadline", "error", "function", "future", "result", "sync")
+    __slots__ = ("deadline", "error", "function", "future", "owner", "result", "sync")
 
     def __init__(
         self, function: Callable[[Transaction], Any], future: asyncio.Future[Any], sync: bool, deadline: float
     ) -> None:
         self.function, self.future, self.sync, self.deadline = function, future, sync, deadline
+        self.owner = acting_for.get()
         self.result: Any = None
         self.error: Exception | None = None
 
 
 class Journal:
-    def __init__(self, driver: Driver, *, now: Callable[[], float] = time.time, wait: float = 30.0) -> None:
+    def __init__(self, driver: AnyDriver, *, now: Callable[[], float] = time.time, wait: float = 30.0) -> None:
         self.driver = driver
         self.on_moved: Callable[[list[Step | Run]], None] = lambda rows: None
+        self.shared = driver if isinstance(driver, SharedDriver) else None
+        self.on_due: Callable[[], None] = lambda: None  # another machine has made a run due
         self.commits = 0
         self.synced_commits = 0
         self._now, self._wait = now, wait
         self._waiting: list[_Write] = []
+        self._in_doubt: tuple[list[_Write], Transaction] | None = None
         self._flushing = False
+        self._retry: asyncio.TimerHandle | None = None
         self._position = 0
         self._sync_seconds = 0.0
         self._thread: ThreadPoolExecutor | None = None
@@ -58,12 +67,20 @@ class Journal:
         else:
             self.driver.open(self._wait)
         self._loop, self._waiting, self._flushing, self._in_thread = loop, [], False, None
+        if self.shared is not None:
+            self.shared.listen(self._tell_due)
+
+    def _tell_due(self) -> None:
+        if (loop := self._loop) is not None:
+            with suppress(RuntimeError):  # the loop has just closed
+                loop.call_soon_threadsafe(self.on_due)
 
     async def close(self) -> None:
         self._loop = None
         if self._in_thread is not None:
             await asyncio.wait([self._in_thread])
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting + (self._in_doubt[0] if self._in_doubt else [])
+        self._waiting, self._in_doubt = [], None
         for write in waiting:
             _fail(write, JournalError(f"the journal at {self.driver.place} was closed."))
         await self.driver.close()
@@ -110,11 +127,15 @@ class Journal:
 
     def _flush(self) -> None:
         loop = self._loop
-        if loop is None or self._in_thread is not None or not self._waiting:
+        if loop is None or self._in_thread is not None:
+            return
+        if self._in_doubt is not None:
+            return self._look_up(loop, *self._in_doubt)
+        if not self._waiting:
             return
         batch, self._waiting = self._waiting, []
         sync = any(write.sync for write in batch)
-        if self._thread is None or not sync or self._sync_seconds < QUICK_COMMIT_SECONDS:
+        if self.shared is None and (self._thread is None or not sync or self._sync_seconds < QUICK_COMMIT_SECONDS):
             outcome = self._try_commit(batch, sync, 0.0)
             if self._thread is None or not isinstance(outcome, Busy):
                 return self._finish(batch, outcome)
@@ -126,16 +147,25 @@ class Journal:
         self._in_thread = loop.run_in_executor(self._thread, self._try_commit, batch, sync, _LOCK_WAIT_SECONDS)
         self._in_thread.add_done_callback(finish)
 
-    def _try_commit(self, batch: list[_Write], sync: bool, wait: float) -> Transaction | Exception:
+    def _try_commit(
+        self, batch: list[_Write], sync: bool, wait: float, careful: bool = False
+    ) -> Transaction | Exception:
+        tx = None
         try:
             spoilt: list[_Write] = []
-            while (tx := self._run_batch(batch, spoilt, sync, wait)) is None:
+            while (tx := self._run_batch(batch, spoilt, self._begin(sync, wait, careful))) is None:
                 self.driver.rollback()
+                if self.shared is not None and not careful:
+                    raise Misjudged
             started = time.perf_counter()
             self.driver.commit()
         except Exception as error:
             self.driver.rollback()
-            return error
+            if isinstance(error, Misjudged) and not careful:
+                return self._try_commit(batch, sync, wait, careful=True)
+            if isinstance(error, AnswerLost) and tx is not None:
+                self._in_doubt = (batch, tx)
+            return self.shared.recover(error) if self.shared else error
         self._position = tx.position
         if tx.writes:
             self.commits += 1
@@ -146,18 +176,21 @@ class Journal:
                 self._sync_seconds += (took - self._sync_seconds) / 8
         return tx
 
-    def _run_batch(self, batch: list[_Write], spoilt: list[_Write], sync: bool, wait: float) -> Transaction | None:
+    def _begin(self, sync: bool, wait: float, careful: bool) -> Transaction:
+        if self.shared is not None:
+            return self.shared.transaction(self._now(), self._position, sync=sync, careful=careful)
+        return Transaction(self.driver.begin(sync=sync, wait=wait), self._now(), self._position)  # type: ignore[union-attr]
+
+    def _run_batch(self, batch: list[_Write], spoilt: list[_Write], tx: Transaction) -> Transaction | None:
         """None if a transaction failed half way: the others must run again without it."""
-        execute = self.driver.begin(sync=sync, wait=wait)
-        tx = Transaction(execute, self._now(), self._position)
         for write in batch:
             if spoilt and write in spoilt:
                 continue
-            writes = tx.writes
+            writes, tx.acting_for = tx.writes, write.owner
             try:
                 write.result, write.error = write.function(tx), None
             except Exception as error:
-                if isinstance(error, Busy) or self.driver.fault(error):
+                if isinstance(error, Busy | Misjudged) or self.driver.fault(error):
                     raise
                 write.error = error
                 if tx.writes != writes:
@@ -166,6 +199,8 @@ class Journal:
         return tx
 
     def _finish(self, batch: list[_Write], outcome: Transaction | Exception) -> None:
+        if self._in_doubt is not None:
+            return self._flush()
         self._flushing = False
         if isinstance(outcome, Exception):
             return self._put_back(batch, outcome)
@@ -179,6 +214,37 @@ class Journal:
         if self._waiting and self._loop is not None:
             self._flushing = True
             self._loop.call_soon(self._flush)
+
+    def _look_up(self, loop: asyncio.AbstractEventLoop, batch: list[_Write], tx: Transaction) -> None:
+        """A commit whose answer was lost is never repeated, and nothing is written until its fate is known."""
+        shared = self.shared
+        assert shared is not None
+
+        def ask() -> bool | Exception:
+            try:
+                return shared.was_committed()
+            except Exception as error:
+                return shared.recover(error)
+
+        def answered(done: asyncio.Future[bool | Exception]) -> None:
+            self._in_thread, answer = None, done.result()
+            if isinstance(answer, Exception):
+                self._flushing, waiting, self._waiting = False, self._waiting, []
+                self._put_back(waiting, answer)
+                for write in batch:
+                    if write.deadline <= loop.time():
+                        _fail(write, JournalError(f"the journal at {shared.place} went away during a commit."))
+                if not self._waiting:
+                    self._flush_later(loop, _FAULT_PAUSE_SECONDS)
+                return
+            self._in_doubt = None
+            if answer:
+                self.commits += 1
+                return self._finish(batch, tx)
+            self._finish(batch, Busy())
+
+        self._in_thread = loop.run_in_executor(self._thread, ask)
+        self._in_thread.add_done_callback(answered)
 
     def _put_back(self, batch: list[_Write], error: Exception) -> None:
         place, busy = self.driver.place, isinstance(error, Busy)
@@ -195,7 +261,12 @@ class Journal:
         # Ahead of newer writes, so that no intent is recorded while an earlier outcome is not.
         fresh, self._waiting = self._waiting, kept + self._waiting
         if loop is not None and self._waiting:
-            loop.call_later(0.001 if busy or fresh else _FAULT_PAUSE_SECONDS, self._flush)
+            self._flush_later(loop, 0.001 if busy or fresh else _FAULT_PAUSE_SECONDS)
+
+    def _flush_later(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
+        self._retry = loop.call_later(seconds, self._flush)
 
 
 def _fail(write: _Write, error: Exception) -> None:

@@ -92,6 +92,8 @@ _PUT_LAST_WRITE = _replace_into("saga_last_write", ("server", "tenant", "resourc
 class Transaction:
     """Never call user code or await while holding one. It may be rolled back and run again."""
 
+    acting_for = ""  # on a shared journal, the owner under which the writing task began
+
     def __init__(self, execute: Execute, now: float, position: int) -> None:
         self._execute = execute
         self.now = now
@@ -105,8 +107,18 @@ class Transaction:
         return query.build(self._execute(query.sql, query.params).fetchall())
 
     def change(self, sql: str, params: Sequence[Any] = ()) -> int:
+        """Write, and say how many rows that touched."""
         self.writes += 1
         return self._execute(sql, params).rowcount
+
+    def put(self, sql: str, params: Sequence[Any] = ()) -> None:
+        """Write with no need of an answer, which saves a round trip to a server."""
+        self.writes += 1
+        self._execute(sql, params)
+
+    def _update_one(self, sql: str, params: Sequence[Any]) -> bool:
+        self.writes += 1
+        return self._execute(sql, params).rowcount == 1
 
     def step(self, step_id: str) -> Step:
         step = self.read(queries.step(step_id))
@@ -134,12 +146,12 @@ class Transaction:
         return self.position
 
     def add_run(self, run: Run) -> None:
-        self.change(_ADD_RUN, run)
+        self.put(_ADD_RUN, run)
         self.moved.append(run)
 
     def update_run(self, run: Run, **changes: Unpack[RunChanges]) -> Run:
         sql = _update("saga_run", tuple(changes), _RUN_GUARD)
-        if self.change(sql, (*changes.values(), run.id, run.status, run.phase)) != 1:
+        if not self._update_one(sql, (*changes.values(), run.id, run.status, run.phase)):
             raise Stale(run.id)
         updated = run._replace(**changes)
         if "status" in changes or "phase" in changes:
@@ -147,12 +159,12 @@ class Transaction:
         return updated
 
     def delete_run(self, run_id: str) -> None:
-        self.change("DELETE FROM saga_run WHERE id = ?", (run_id,))
+        self.put("DELETE FROM saga_run WHERE id = ?", (run_id,))
 
     def add_step(self, step: Step) -> Step:
         """Append a step, whatever position it was given."""
         step = Step._make((self.next_position(), *step[1:]))
-        self.change(_ADD_STEP, step)
+        self.put(_ADD_STEP, step)
         self.keep_blobs(step.id, step.args, step.state_before)
         self.moved.append(step)
         return step
@@ -164,7 +176,7 @@ class Transaction:
             raise ValueError(f"step {step.id} cannot go from {step.status} to {status}")
         sql = _update("saga_step", ("status", *changes), _STEP_GUARD)
         values = changes.values()
-        if self.change(sql, (status, *values, step.position, step.status, step.owner or "")) != 1:
+        if not self._update_one(sql, (status, *values, step.position, step.status, step.owner or "")):
             raise Stale(step.id)
         self.keep_blobs(step.id, *values)
         moved = step._replace(status=status, **changes)
@@ -178,42 +190,42 @@ class Transaction:
                 self.add_blob(text.hash, text.body, user_id)
 
     def add_blob(self, blob_hash: str, body: bytes, user_id: str) -> None:
-        self.change("INSERT INTO saga_blob VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, body))
+        self.put("INSERT INTO saga_blob VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, body))
         self.use_blob(blob_hash, user_id)
 
     def use_blob(self, blob_hash: str, user_id: str) -> None:
-        self.change("INSERT INTO saga_blob_use VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, user_id))
+        self.put("INSERT INTO saga_blob_use VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, user_id))
 
     def put_key(self, key: Key) -> None:
-        self.change(_PUT_KEY, key)
+        self.put(_PUT_KEY, key)
 
     def note_write(self, step: Step) -> None:
-        self.change(_PUT_LAST_WRITE, (step.server, step.tenant, "", step.id))
+        self.put(_PUT_LAST_WRITE, (step.server, step.tenant, "", step.id))
         if step.resource:
-            self.change(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, step.id))
+            self.put(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, step.id))
 
     def spend(self, budget: str, since: float, step_id: str, amount: float) -> None:
-        self.change("DELETE FROM saga_spend WHERE budget = ? AND at <= ?", (budget, since))
-        self.change("INSERT INTO saga_spend VALUES (?, ?, ?, ?)", (budget, self.now, step_id, amount))
+        self.put("DELETE FROM saga_spend WHERE budget = ? AND at <= ?", (budget, since))
+        self.put("INSERT INTO saga_spend VALUES (?, ?, ?, ?)", (budget, self.now, step_id, amount))
 
     def take_turn(self, turn: Turn) -> Turn | None:
         """Take the turn, or say who has it."""
         return None if self.change(_TAKE_TURN, turn) else self.read(queries.turn(turn.name))
 
     def end_turn(self, turn: Turn) -> None:
-        self.change("DELETE FROM saga_turn WHERE name = ? AND ticket = ?", (turn.name, turn.ticket))
+        self.put("DELETE FROM saga_turn WHERE name = ? AND ticket = ?", (turn.name, turn.ticket))
 
     def add_event(self, event: Event) -> None:
-        self.change(_ADD_EVENT, event)
+        self.put(_ADD_EVENT, event)
 
     def remove_events(self, events: Sequence[Event]) -> None:
         for event in events:
-            self.change("DELETE FROM saga_outbox WHERE server = ? AND id = ?", (event.server, event.id))
+            self.put("DELETE FROM saga_outbox WHERE server = ? AND id = ?", (event.server, event.id))
 
     def add_signal(self, run_id: str, name: str, payload: str) -> None:
         sql = "SELECT coalesce(max(position), 0) + 1 FROM saga_signal WHERE run_id = ? AND name = ?"
         position = self.read(Query(sql, (run_id, name), queries.value))
-        self.change("INSERT INTO saga_signal VALUES (?, ?, ?, ?, ?)", (run_id, name, position, self.now, payload))
+        self.put("INSERT INTO saga_signal VALUES (?, ?, ?, ?, ?)", (run_id, name, position, self.now, payload))
         self.keep_blobs(run_id, payload)
 
     def take_signal(self, run_id: str, name: str, until: float | None) -> str | None:
@@ -222,7 +234,7 @@ class Transaction:
         sql = f"SELECT position, at, payload FROM saga_signal WHERE {where} ORDER BY position LIMIT 1"
         for position, at, payload in self._execute(sql, (run_id, name)).fetchall():
             if until is None or at <= until:
-                self.change(f"DELETE FROM saga_signal WHERE {where} AND position = ?", (run_id, name, position))
+                self.put(f"DELETE FROM saga_signal WHERE {where} AND position = ?", (run_id, name, position))
                 return str(payload)
         return None
 
@@ -234,16 +246,18 @@ class Transaction:
     def put_setting(self, name: str, value: str | None) -> None:
         self._settings[name] = value
         if value is None:
-            self.change("DELETE FROM saga_setting WHERE name = ?", (name,))
+            self.put("DELETE FROM saga_setting WHERE name = ?", (name,))
         else:
-            self.change(_replace_into("saga_setting", ("name", "value")), (name, value))
+            self.put(_replace_into("saga_setting", ("name", "value")), (name, value))
 
     def put_owner(self, owner: Owner) -> None:
-        self.change(_replace_into("saga_owner", Owner._fields), owner)
+        self.put(_replace_into("saga_owner", Owner._fields), owner)
 
     def remove_owner(self, owner_id: str) -> bool:
-        self.change("DELETE FROM saga_turn WHERE owner = ?", (owner_id,))
+        self.put("DELETE FROM saga_turn WHERE owner = ?", (owner_id,))
         return self.change("DELETE FROM saga_owner WHERE id = ?", (owner_id,)) == 1
 
     def put_target(self, target: Target) -> None:
-        self.change(_replace_into("saga_target", Target._fields), target)
+        """A process that does not know how it was launched keeps what an earlier one knew."""
+        sql = _replace_into("saga_target", Target._fields)
+        self.put(sql.replace("excluded.launch", "coalesce(excluded.launch, saga_target.launch)"), target)

@@ -1,0 +1,50 @@
+"""Keeping a search index up to date. Steps are indexed in batches, never while a caller waits for a write."""
+
+from abc import ABC, abstractmethod
+
+from sagaflow_mcp.journal import listing, queries
+from sagaflow_mcp.journal.queries import STEP, Query
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.records import Step
+
+_BATCH_STEPS = 256
+_INDEXED_UP_TO = "indexed_up_to"
+_WATERMARK = f"coalesce((SELECT CAST(value AS BIGINT) FROM saga_setting WHERE name = '{_INDEXED_UP_TO}'), 0)"
+_WITH_GOAL = STEP.replace(
+    " FROM saga_step s", ", (SELECT name FROM saga_run r WHERE r.id = s.run_id AND r.kind = 'agent') FROM"
+)
+_CHANGED = "saga_words_early e CROSS JOIN saga_step s WHERE s.position = e.position AND s.status <> e.status"
+_WITHOUT_OUTCOME = ("proposed", "approved", "started", "unknown")
+
+
+class BatchedIndex(ABC):
+    @abstractmethod
+    def add(self, tx: Transaction, position: int, words: str) -> None:
+        """Put a row in `saga_words`, with the step's position as its `rowid`."""
+
+    def is_behind(self) -> Query[bool]:
+        sql = (
+            f"SELECT EXISTS (SELECT 1 FROM saga_step WHERE position > {_WATERMARK})"
+            f" OR EXISTS (SELECT 1 FROM {_CHANGED})"
+        )
+        return Query(sql, (), queries.value)
+
+    def catch_up(self, tx: Transaction) -> bool:
+        rows = queries.many(lambda row: (Step._make(row[:-1]), row[-1]))
+        changed = tx.read(Query(f"{_WITH_GOAL} {_CHANGED} LIMIT ?", (_BATCH_STEPS,), rows))
+        sql = f"{_WITH_GOAL} saga_step s WHERE s.position > {_WATERMARK} ORDER BY s.position LIMIT ?"
+        new = tx.read(Query(sql, (_BATCH_STEPS,), rows))
+        for step, _ in changed:
+            self.forget(tx, step.position)
+        for step, goal in changed + new:
+            if step.kind != "wait":
+                self.add(tx, step.position, listing.words_of(tx, step, goal))
+                if step.status in _WITHOUT_OUTCOME:
+                    tx.put("INSERT INTO saga_words_early VALUES (?, ?)", (step.position, step.status))
+        if new:
+            tx.put_setting(_INDEXED_UP_TO, str(new[-1][0].position))
+        return _BATCH_STEPS in (len(changed), len(new))
+
+    def forget(self, tx: Transaction, position: int) -> None:
+        tx.put("DELETE FROM saga_words WHERE rowid = ?", (position,))
+        tx.put("DELETE FROM saga_words_early WHERE position = ?", (position,))

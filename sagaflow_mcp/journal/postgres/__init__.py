@@ -1,0 +1,1 @@
+"""The journal on PostgreSQL, for many replicas. Only this package imports `psycopg`."""
