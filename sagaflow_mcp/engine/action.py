@@ -17,6 +17,7 @@ class Arguments:
     identity: dict[str, Any] | None = None  # what makes two calls identical, if not all of `data`
     given: dict[str, Any] | None = None  # as sent, if validating `data` would change it
     secrets: set[str] = field(default_factory=set)
+    snapshots: dict[str, bytes] | None = None  # files' bytes by hash, as `state` last read them
     request: Any = None  # whatever the way in wants to hand to the tool; None when no client is waiting
 
 

@@ -1,5 +1,6 @@
 """Sagas that an agent drives, one call at a time."""
 
+import asyncio
 from typing import Any, Literal
 
 from sagaflow_mcp.engine import answers, runs, settling
@@ -34,7 +35,7 @@ async def commit(engine: Engine, run_id: str) -> dict[str, Any]:
     patience = Patience(engine)
     for step in await engine.journal.read(queries.unsettled_steps_of(run_id)):
         if (step := await wait_out(engine, step, patience)).status == "unknown":
-            await settling.settle(engine, step, patience=patience)
+            await asyncio.shield(engine.spawn(settling.settle(engine, step, patience=patience)))
 
     def seal(tx: Transaction) -> tuple[Run, Step | None]:
         run = tx.run(run_id)

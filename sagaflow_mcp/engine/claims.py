@@ -63,6 +63,8 @@ class Claim:
         verdict, earlier = self._by_key(tx) or self._by_identity(tx) or ("run", None)
         if earlier is not None and verdict not in ("run", "propose"):
             return Claimed(verdict, self._told(tx, verdict, earlier))
+        if run is not None:  # looking at an overdue proposal expires it, which may have closed the saga
+            run = self._saga_to_join(tx)
         if run is not None and (holder := tx.read(queries.held_up_by(run.id))):
             raise SagaFlowError(
                 "in_progress",
@@ -142,11 +144,14 @@ class Claim:
     def _compare(self, tx: Transaction, earlier: Step) -> Repeat:
         work, joined = self.work, self.options.run_id
         in_a_saga = earlier.kind != "saga" and tx.run(earlier.run_id).kind != "call"
+        overlapped = earlier.id in self.overlapped or (self.waited and earlier.id != self.seen_first)
+        if earlier.status == "failed" and earlier.detail.get("interrupted"):
+            overlapped = False  # a crash is no answer to share: this call is the retry that does it
         return Repeat(
             earlier=earlier,
             now=tx.now,
             named=self.options.repeat_of == earlier.id,
-            overlapped=earlier.id in self.overlapped or (self.waited and earlier.id != self.seen_first),
+            overlapped=overlapped,
             other_run=joined != (earlier.run_id if in_a_saga else None),
             other_target=not work.engine.is_mine(earlier),
             business_key=self.has_business_key,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.records import PENDING, Event, Run, RunStatus, Step, StepStatus, step_id
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Event, Run, RunStatus, Step, StepStatus, step_id
 from sagaflow_mcp.model.values import encode
 
 PYTHON_SAGAS = ("inline", "durable")
@@ -92,7 +92,7 @@ def follow_outcome(tx: Transaction, step: Step) -> Run:
     if not run.is_open:
         refresh(tx, run)
         return run
-    if not run.goes_forward:
+    if not run.goes_forward or step.status in IN_FLIGHT:  # an outcome written late finds it being settled
         return run
     if run.kind == "call" and step.status != "unknown":
         return close(tx, run, "completed" if step.status == "completed" else "compensated", [step])

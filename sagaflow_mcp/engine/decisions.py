@@ -1,17 +1,18 @@
 """What only a person may do. Each is a change to the journal; a process that has the tools acts on it."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import closing, intents, proposals, runs, takeover
 from sagaflow_mcp.engine.core import Engine, Patience, not_found
+from sagaflow_mcp.engine.work import pack_for
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 from sagaflow_mcp.model.records import PENDING, Decision, Run, Step
-from sagaflow_mcp.model.values import clip, encode, excess, storable
+from sagaflow_mcp.model.values import canonical, clip, encode, excess, storable
 
 T = TypeVar("T")
 NO_RESULT: Any = object()
@@ -77,10 +78,11 @@ async def approve(
     reason: str | None = None,
     shown: str | None = None,
     arguments: dict[str, Any] | None = None,
+    secrets: Collection[str] = (),
     tenant: str | None = None,
 ) -> Step:
     """`shown` is the digest of what the person saw; `arguments` replaces the proposed ones."""
-    edited = None if arguments is None else await _edit(engine, step_id, arguments, tenant)
+    edited = None if arguments is None else await _edit(engine, step_id, arguments, tenant, secrets)
 
     def act(tx: Transaction, step: Step) -> Step:
         detail, args = step.detail, step.args
@@ -94,7 +96,9 @@ async def approve(
     return await _decide(engine, step_id, tenant, shown, "approved", act)
 
 
-async def _edit(engine: Engine, step_id: str, arguments: dict[str, Any], tenant: str | None) -> str:
+async def _edit(
+    engine: Engine, step_id: str, arguments: dict[str, Any], tenant: str | None, secrets: Collection[str]
+) -> str:
     limits = engine.limits
     if problem := excess(arguments, max_bytes=limits.argument_bytes, max_depth=limits.nesting):
         raise SagaFlowError("too_large", f"the edited arguments are {problem}.")
@@ -105,9 +109,9 @@ async def _edit(engine: Engine, step_id: str, arguments: dict[str, Any], tenant:
         arguments = masking.keep_secrets(arguments, shown, whole)
     except ValueError as error:
         raise SagaFlowError("invalid_arguments", f"{error}.") from None
-    if arguments == whole:
+    if canonical(arguments) == canonical(whole):
         return step.args
-    return engine.vault.pack(arguments, set(masking.hidden_fields(shown, whole)))
+    return await pack_for(engine, step, arguments, secrets)
 
 
 async def reject(
@@ -142,13 +146,17 @@ async def resolve(
     applied: bool,
     by: str,
     result: Any = NO_RESULT,
+    secrets: Collection[str] = (),
     reason: str | None = None,
     tenant: str | None = None,
 ) -> Step:
     """Say whether a step whose outcome is unknown happened; or, if its undo failed, whether the undo did."""
     await (engine.open() if result is NO_RESULT else engine.unlock())
     await takeover.reap(engine)
-    packed = None if result is NO_RESULT or not applied else engine.vault.pack(result)
+    packed = None
+    if applied and result is not NO_RESULT:
+        unknown = await engine.journal.write(lambda tx: _step(tx, step_id, tenant), sync=False)
+        packed = await pack_for(engine, unknown, result, secrets)
 
     def act(tx: Transaction) -> Step:
         step = _step(tx, step_id, tenant)
@@ -195,7 +203,15 @@ async def cancel(engine: Engine, run_id: str, *, tenant: str | None = None) -> b
     return await engine.journal.write(act)
 
 
-async def signal(engine: Engine, run_id: str, name: str, payload: Any = None, *, tenant: str | None = None) -> Run:
+async def signal(
+    engine: Engine,
+    run_id: str,
+    name: str,
+    payload: Any = None,
+    *,
+    tenant: str | None = None,
+    secrets: Collection[str] = (),
+) -> Run:
     """Send an event to a durable run. One that comes before the run waits for it is kept."""
     limits = engine.limits
     if problem := excess(payload, max_bytes=limits.argument_bytes, max_depth=limits.nesting):
@@ -203,7 +219,7 @@ async def signal(engine: Engine, run_id: str, name: str, payload: Any = None, *,
     if not name or not name.isprintable():
         raise SagaFlowError("invalid_arguments", "an event needs a name of printable characters.")
     await engine.unlock()
-    packed = engine.vault.pack(payload)
+    packed = engine.vault.pack(payload, known=secrets)
 
     def act(tx: Transaction) -> Run:
         run = _run(tx, run_id, tenant)

@@ -9,7 +9,7 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import State, Work
 from sagaflow_mcp.journal.transaction import Stale, StepChanges, Transaction
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.errors import NeedsInput, RefusedIfUnchanged
+from sagaflow_mcp.model.errors import JournalError, NeedsInput, RefusedIfUnchanged
 from sagaflow_mcp.model.records import Attempt, Run, Step, StepDetail, StepStatus
 from sagaflow_mcp.model.settings import Retry
 from sagaflow_mcp.model.values import encode
@@ -81,7 +81,10 @@ async def _again(work: Work, step: Step, outcome: Outcome, made: int) -> bool:
         return False
     left = await work.try_state() if in_doubt else None
     await engine.clock.sleep(retry.pause(made, engine.config.chance.random()))
-    if not (await engine.run(step.run_id)).goes_forward:
+    try:
+        if not (await engine.run(step.run_id)).goes_forward:
+            return False
+    except JournalError:  # the attempts so far must still be recorded
         return False
     if not in_doubt or key_is_honoured(work, step):
         return True

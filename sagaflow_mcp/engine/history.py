@@ -1,5 +1,6 @@
 """Answering "what did you do?" from rows. Everything here is masked, and needs no key."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,24 +17,30 @@ from sagaflow_mcp.model.values import storable
 
 _SWEPT_PROPOSALS_MAX = 10_000
 _INBOX_MAX = 1000
+_TIDYING_SECONDS = 5.0
 
 
 async def bring_up_to_date(engine: Engine) -> None:
     """So that no dead process's step is shown as running, and no expired proposal as pending."""
     await engine.open()
-    with suppress(JournalError):  # a journal that cannot be written can still be read
-        await reads.save(engine)
-        await takeover.reap(engine)
-        now = engine.clock.now()
-        overdue = await engine.journal.read(queries.proposals_expired_by(now, _SWEPT_PROPOSALS_MAX))
+    with suppress(JournalError, TimeoutError):  # a journal that cannot be written can still be read
+        async with asyncio.timeout(_TIDYING_SECONDS):
+            await _tidy(engine)
 
-        def expire(tx: Transaction) -> None:
-            for step_id in overdue:
-                if proposals.is_overdue(step := tx.step(step_id), tx.now):
-                    proposals.expire(tx, step)
 
-        if overdue:
-            await engine.journal.write(expire)
+async def _tidy(engine: Engine) -> None:
+    await reads.save(engine)
+    await takeover.reap(engine)
+    now = engine.clock.now()
+    overdue = await engine.journal.read(queries.proposals_expired_by(now, _SWEPT_PROPOSALS_MAX))
+
+    def expire(tx: Transaction) -> None:
+        for step_id in overdue:
+            if proposals.is_overdue(step := tx.step(step_id), tx.now):
+                proposals.expire(tx, step)
+
+    if overdue:
+        await engine.journal.write(expire)
 
 
 def search_for(

@@ -94,7 +94,10 @@ def _budget_key(work: Work, name: str, period: float) -> str:
     return f"{work.engine.server}/{work.context.tenant}/{name}/{period:g}"
 
 
-def spend(tx: Transaction, work: Work, step: Step) -> None:
+def accompany(tx: Transaction, work: Work, step: Step) -> None:
+    """What is written with a step's start: the snapshots that its undo needs, and what it spends."""
+    for blob_hash, content in (work.arguments.snapshots or {}).items():
+        tx.add_blob(blob_hash, work.engine.vault.seal(content), step.id)
     for budget in work.engine.config.budgets:
         cost = budget.cost(work.action.name, work.arguments.data)
         if cost is not None and step.is_write:
@@ -122,13 +125,16 @@ def add(tx: Transaction, intent: Intent, run: Run, seq: int, why: str | None) ->
     if why:
         notice = {"run_id": run.id, "step_id": step.id, "tool": step.tool, "why": why}
         closing.add_event(tx, run, f"{step.id}:proposed", "saga.proposed", notice)
-    elif engine.config.budgets:
-        spend(tx, work, step)
+    else:
+        accompany(tx, work, step)
     return step
 
 
-def disown(engine: Engine, unsure: Step | None) -> None:
-    """A commit that reported a fault may still be on disk. Its step never ran, and must not stay in flight."""
+def disown(engine: Engine, unsure: Step | None, *, earlier: Step | None = None) -> None:
+    """A commit that reported a fault may still be on disk. Its step never ran, and must not stay in flight.
+
+    A step that was being settled goes back to what it was `earlier`.
+    """
     if unsure is None:
         return
 
@@ -136,7 +142,11 @@ def disown(engine: Engine, unsure: Step | None) -> None:
         step = tx.read(queries.step(unsure.id))
         if step is not None and step == unsure and step.status == "started":
             why = "the journal failed as it was being recorded, so it did not run"
-            if step.kind != "saga":
+            if earlier is not None:
+                closing.follow_outcome(
+                    tx, tx.move_step(step, earlier.status, owner=None, detail_json=earlier.detail_json)
+                )
+            elif step.kind != "saga":
                 closing.follow_outcome(
                     tx, tx.move_step(step, "failed", owner=None, detail_json=step.detail_with(error=why))
                 )

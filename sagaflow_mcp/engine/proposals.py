@@ -40,7 +40,7 @@ async def execute(engine: Engine, action: Action, step: Step) -> Step:
                 why = "what it changes has changed since it was shown, so it needs a fresh decision"
                 return await _ask_again(engine, step, why, work, await work.preview())
             try:
-                step = await engine.journal.write(lambda tx: _start(tx, work, step, resource))
+                step = await _spend_approval(work, step, resource)
             except Stale:
                 return await engine.step(step.id)
             outcome = await effects.perform(work, step)
@@ -51,6 +51,21 @@ async def execute(engine: Engine, action: Action, step: Step) -> Step:
         if isinstance(error, JournalError) or error.code in ("in_progress", "paused"):
             raise
         return await _ask_again(engine, step, f"it was approved but could not start: {error.message}")
+
+
+async def _spend_approval(work: Work, step: Step, resource: str | None) -> Step:
+    started: Step | None = None
+
+    def start(tx: Transaction) -> Step:
+        nonlocal started
+        started = _start(tx, work, step, resource)
+        return started
+
+    try:
+        return await work.engine.journal.write(start)
+    except JournalError:
+        intents.disown(work.engine, started)
+        raise
 
 
 def _start(tx: Transaction, work: Work, step: Step, resource: str | None) -> Step:
@@ -70,7 +85,7 @@ def _start(tx: Transaction, work: Work, step: Step, resource: str | None) -> Ste
     if "edited_from" in step.detail:  # a call with the edited arguments is a repeat of this step too
         digest = work.digest()
         tx.put_key(Key(work.identity(digest), step.id, digest, 0))
-    intents.spend(tx, work, step)
+    intents.accompany(tx, work, step)
     return step
 
 

@@ -7,6 +7,7 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Stale, Transaction
+from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Run, Step
 
 
@@ -24,7 +25,10 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
     except Exception:
         return step
 
+    claimed: Step | None = None
+
     def claim(tx: Transaction) -> tuple[Step, Run, bool, bool]:
+        nonlocal claimed
         detail = step.detail_with(settles=step.detail.get("settles", 0) + 1)
         if tx.step(step.id) != step:
             raise Stale(step.id)
@@ -39,6 +43,9 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
             step, run, latest, paused = await engine.journal.write(claim)
         except Stale:
             return await engine.step(step.id)
+        except JournalError:
+            intents.disown(engine, claimed, earlier=step)
+            raise
         now = await work.try_state()
         outcome = effects.Outcome()
         await effects.ask_provider(work, outcome)

@@ -49,6 +49,8 @@ class TakeTurn:
                 raise self._busy(turn, await self._engine.journal.read(queries.turn(turn.name)))
             await self._take(turn, patience)
         except BaseException:
+            if locked:  # a commit that reported a fault may still have taken it
+                self._give_up()
             self._leave(turn, locked)
             raise
         return self
@@ -90,9 +92,12 @@ class TakeTurn:
     async def __aexit__(self, *_: object) -> None:
         if self._turn is not None:
             if not self.ended:
-                with suppress(JournalError):
-                    self._engine.journal.write(self.end, sync=False, keep=True)
+                self._give_up()
             self._leave(self._turn, True)
+
+    def _give_up(self) -> None:
+        with suppress(JournalError):
+            self._engine.journal.write(self.end, sync=False, keep=True)
 
     def _leave(self, turn: Turn, locked: bool) -> None:
         if held := self._engine.turn_locks.get(turn.name):

@@ -189,14 +189,14 @@ class Reversal:
             self.step = await engine.journal.write(save, sync=sync, keep=ran)
         except JournalError:
             if status == "undoing":
-                engine.journal.write(lambda tx: _take_back(tx, step, engine.owner.id), sync=False, keep=True)
+                engine.journal.write(lambda tx: _take_back(tx, step, self.run), sync=False, keep=True)
             raise
 
 
-def _take_back(tx: Transaction, step: Step, owner: str) -> None:
+def _take_back(tx: Transaction, step: Step, run: Run) -> None:
     """A commit that reported a fault may still be on disk. The undo that it announced never ran."""
     latest = tx.step(step.id)
-    if latest.status == "undoing" and latest.owner == owner:
+    if latest.status == "undoing" and latest.detail["undo"]["run_id"] == run.id:
         failed = tx.move_step(latest, "undo_failed", owner=None, detail_json=step.detail_json)
         tx.move_step(failed, step.status)
 

@@ -27,7 +27,12 @@ def add_calls(engine, first, total, tx):
         run = engine.new_run("call", tool, "default", "agent", tx.now)
         tx.add_run(run)
         row = (0, step_id(run.id, 1), run.id, 1, "desk", "", "default", "agent", tool, tool, "step")
-        outcome = {"undoable": 1, "ended_at": tx.now, "told_at": tx.now, "result": encode({"receipt": f"rc{number}"})}
+        outcome = {
+            "undoable": 1,
+            "ended_at": tx.now,
+            "told_at": tx.now,
+            "result": encode({"receipt": f"rc{10**7 + number}"}),
+        }
         step = tx.add_step(Step(*row, "failed" if rare else "completed", tx.now, args, **outcome))
         tx.put_key(Key(engine.vault.hash(tool, args), step.id, engine.vault.hash(args), 0))
         closing.close(tx, run, "compensated" if rare else "completed")
