@@ -14,7 +14,7 @@ given what differs, says that a person agrees. One launcher keeps its servers, s
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -56,12 +56,14 @@ class NotCarriedOut(SagaFlowError):
 
 
 Consent = Callable[[Mismatch], bool]
+Variables = Callable[[], Iterable[tuple[str, str]]]
 Tick = Callable[[], Awaitable[None]]
 
 
 class Launcher:
-    def __init__(self, engine: Engine, consent: Consent = lambda mismatch: False) -> None:
-        self.engine, self._consent = engine, consent
+    def __init__(self, engine: Engine, consent: Consent = lambda mismatch: False, spare: Variables = tuple) -> None:
+        """`spare` offers values for variables that are not set here. One is used only if the server had it."""
+        self.engine, self._consent, self._spare = engine, consent, spare
         self._started: dict[str, StartedServer] = {}  # by the target that it turned out to have
         # By the target that work was meant for: the one that does it, or why none does.
         self._served_by: dict[str, str | NotCarriedOut] = {}
@@ -182,15 +184,22 @@ class Launcher:
             raise NotCarriedOut(run, f"server {run.server} is not running, and has only ever run inside a program")
         await engine.unlock()
         launch = await engine.value(recorded.launch)
-        # A variable that the server never had could only point it somewhere else.
-        unwanted = target.telling_variables(os.environ).keys() - json.loads(recorded.variables_json).keys()
-        environment = {name: value for name, value in os.environ.items() if name not in unwanted}
-        environment |= {STARTED_FOR_WORK: "1", "SAGAFLOW_JOURNAL": driver.place}
+        environment = self._environment(recorded) | {STARTED_FOR_WORK: "1", "SAGAFLOW_JOURNAL": driver.place}
         here = target.describe(engine.vault, run.server, recorded.source, environment, None, 0)
         if here.id != recorded.id and await self._comes_up(run, launch["command"]):
             return recorded.id
         self._agree(run, recorded, here)
         return await self._start(run, recorded, here, launch, environment)
+
+    def _environment(self, recorded: Target) -> dict[str, str]:
+        hashes = json.loads(recorded.variables_json)
+        # A variable that the server never had could only point it somewhere else.
+        unwanted = target.telling_variables(os.environ).keys() - hashes.keys()
+        environment = {name: value for name, value in os.environ.items() if name not in unwanted}
+        for name, value in self._spare() if hashes.keys() - environment.keys() else ():
+            if hashes.get(name) == self.engine.vault.hash(name, value):
+                environment.setdefault(name, value)
+        return environment
 
     async def _comes_up(self, run: Run, command: list[str]) -> bool:
         """A server that a client has only just started is not an owner yet."""

@@ -1,0 +1,51 @@
+"""serve: run a file's flow as an MCP server."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
+
+
+def serve(
+    file: Annotated[str, typer.Argument(metavar="FILE.py[:flow]", help="The file, and which flow if it has several.")],
+    http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP at /mcp, not stdio.")] = False,
+    host: Annotated[str | None, typer.Option(help="Implies --http. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Implies --http. Default: 8000.")] = None,
+    auth: Annotated[str | None, typer.Option(metavar="FILE.toml", help="Who may call over HTTP.")] = None,
+    no_console: Annotated[bool, typer.Option("--no-console", help="Over HTTP, serve no console.")] = False,
+    stateless: Annotated[bool, typer.Option("--stateless", help="Over HTTP, keep no sessions.")] = False,
+    approve_in_client: Annotated[
+        bool, typer.Option("--approve-in-client", help="Also ask for approval in the client.")
+    ] = False,
+    journal: JournalOption = None,
+) -> None:
+    """Run a file of decorated tools as an MCP server."""
+    from sagaflow_mcp.cli.loading import load_flow
+    from sagaflow_mcp.journal.location import driver_for
+    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+
+    http = http or bool(host or port)
+    if (auth or no_console or stateless) and not http:
+        fail("--auth, --no-console and --stateless go with --http.", BAD_USAGE)
+    if journal:
+        os.environ["SAGAFLOW_JOURNAL"] = journal
+    try:
+        wanted = driver_for(journal).place
+        flow = load_flow(file)
+        if journal and (place := flow.engine.journal.driver.place) != wanted:
+            fail(f"{file} names its own journal, {place}. Remove journal= there, or --journal here.", BAD_USAGE)
+        if approve_in_client:
+            flow.guarded.gateway.approve_in_client = True
+        if http:
+            address = {"host": host or "127.0.0.1", "port": port or 8000}
+            flow.run("streamable-http", **address, auth=auth, console=not no_console, stateless_http=stateless)
+        else:
+            flow.run()
+    except (SagaFlowError, UsageError) as error:
+        fail(str(error))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(serve)

@@ -1,0 +1,221 @@
+"""Showing a person what they decide, recording it, and saying what came of it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from sagaflow_mcp.cli import finding, printing
+from sagaflow_mcp.cli.clients.files import configured_variables
+from sagaflow_mcp.cli.common import BAD_USAGE, QUEUED, confirm, fail, has_terminal, insist, parse_json, say
+from sagaflow_mcp.engine import decisions, history
+from sagaflow_mcp.engine.core import Engine, os_user
+from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.model import display
+from sagaflow_mcp.model.records import Run, Step
+
+_TRAIL_STEPS = 15
+
+
+def launcher(engine: Engine, force: bool) -> Launcher:
+    """Missing variables are asked about. Any other difference takes --force too."""
+
+    def consent(mismatch: Mismatch) -> bool:
+        if not has_terminal() or not (force or mismatch.only_missing):
+            return False
+        which = "The running server" if mismatch.running else "Started from here, server"
+        printing.section(f"{which} {mismatch.server} is not set up as it was:", mismatch.differences)
+        if mismatch.only_missing:
+            return confirm("It might act on something else without them. Start it without them?")
+        return confirm("It might act on something else. Use it anyway?")
+
+    return Launcher(engine, consent, configured_variables)
+
+
+def why_waiting(error: NotCarriedOut) -> str:
+    mend = " Set the variables as they were and ask again, or add --force." if error.mismatch else ""
+    return f"NOT DONE: {error.message}{mend}"
+
+
+async def _carry_out(engine: Engine, run_id: str, force: bool) -> Run:
+    try:
+        async with launcher(engine, force) as servers:
+            return await servers.carry_out(run_id)
+    except NotCarriedOut as error:
+        fail(why_waiting(error), QUEUED)
+
+
+async def _present(engine: Engine, step: Step) -> tuple[dict[str, Any], Run]:
+    view, run = await history.show(engine, step), await engine.run(step.run_id)
+    if run.kind != "call":
+        others = [one for one in (await history.show(engine, run))["steps"] if one["step_id"] != step.id]
+        if others:
+            say(f"The rest of its saga ({printing.count(len(others), 'step')}, latest last)", bold=True)
+            printing.trail(others[-_TRAIL_STEPS:])
+            say()
+    printing.step(view)
+    say()
+    return view, run
+
+
+def _refuse(step: Step, verb: str) -> None:
+    by = f" (decided by {step.detail['decision']['by']})" if "decision" in step.detail else ""
+    fail(f"Step {step.id} is {step.status}{by}, so there is nothing to {verb}.")
+
+
+def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], in_editor: bool) -> dict[str, Any]:
+    arguments = dict(shown) if whole is None else _as_arguments(whole, "--args")
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or name not in arguments:
+            fail(f"--set takes NAME=VALUE, where NAME is one of: {', '.join(arguments)}.", BAD_USAGE)
+        arguments[name] = text if isinstance(arguments[name], str) else parse_json(text, f"The value of {name}")
+    if in_editor:
+        import click
+
+        try:
+            saved = click.edit(json.dumps(arguments, indent=2), extension=".json", require_save=False)
+        except click.ClickException as error:
+            fail(f"{error.message}. Nothing was changed.")
+        arguments = _as_arguments(saved or "", "What you saved")
+    return arguments
+
+
+def _as_arguments(text: str, what: str) -> dict[str, Any]:
+    arguments = parse_json(text, what)
+    if not isinstance(arguments, dict):
+        fail(f"{what} must be a JSON object of arguments. Nothing was changed.", BAD_USAGE)
+    return arguments
+
+
+async def approve(
+    engine: Engine,
+    given: str,
+    *,
+    whole: str | None,
+    settings: Sequence[str],
+    in_editor: bool,
+    reason: str | None,
+    force: bool,
+) -> None:
+    step = await finding.find_step(engine, given, "proposed", "approved")
+    editing = whole is not None or bool(settings) or in_editor
+    if step.status != "proposed" and (step.status != "approved" or editing):
+        _refuse(step, "edit" if step.status == "approved" else "approve")
+    view, _ = await _present(engine, step)
+    if step.status == "approved":
+        insist("It is approved already, and has not run. Run it now?")
+    else:
+        arguments = _edited(view["arguments"], whole, settings, in_editor) if editing else None
+        if arguments is not None:
+            printing.changes("Your edit", view["arguments"], arguments)
+            say()
+        insist(f"Approve {step.tool}{' as edited' * editing}?")
+        shown = decisions.digest(step)
+        await decisions.approve(engine, step.id, by=os_user(), reason=reason, shown=shown, arguments=arguments)
+        say("Approved.")
+    run = await _carry_out(engine, step.run_id, force)
+    _report_approved(await engine.step(step.id), run)
+    result = await engine.masked_value((await engine.step(step.id)).result)
+    if result is not None:
+        printing.section("Result", display.value_lines(result), 40)
+
+
+def _report_approved(step: Step, run: Run) -> None:
+    if step.status == "completed":
+        say(f"Done: {step.tool} ran.", "green")
+        if run.status in ("failed", "compensated"):
+            fail(f"Its saga then ended {run.status}: {run.detail.get('cause')}. See sagaflow-mcp show {run.id}")
+    elif step.status == "approved" and run.kind != "call":
+        say("It has not run yet. It runs once its saga is committed and all of the saga's proposals are approved.")
+    elif step.status == "proposed":
+        fail(f"NOT DONE: {step.detail['proposal']['why']}. Look again with sagaflow-mcp approve {step.id}")
+    elif step.status == "unknown":
+        fail(
+            f"It may or may not have happened: {step.detail.get('error')}. "
+            f"Find out, then run sagaflow-mcp resolve {step.id} with --applied or --not-applied."
+        )
+    else:
+        why = step.detail.get("error") or run.detail.get("cause") or run.flag
+        fail(f"NOT DONE: {step.tool} is {step.status}{f': {why}' if why else ''}.")
+
+
+async def _report_unwinding(engine: Engine, run_id: str, force: bool) -> None:
+    run = await _carry_out(engine, run_id, force)
+    if run.is_open:
+        fail(f"NOT DONE: saga {run.id} is not undone yet. {run.flag or 'It goes on in its server'}.", QUEUED)
+    report = run.detail.get("report", {"undone": [], "standing": []})
+    say(f"Its saga ended {run.status}, with {printing.count(len(report['undone']), 'step')} undone.")
+    if report["standing"]:
+        printing.section("Still standing", [f"{one['step_id']}: {one['reason']}" for one in report["standing"]])
+        raise typer.Exit(1)
+
+
+async def reject(engine: Engine, given: str, reason: str | None, force: bool) -> None:
+    step = await finding.find_step(engine, given, "proposed", "approved")
+    if step.status not in ("proposed", "approved"):
+        _refuse(step, "reject")
+    _, run = await _present(engine, step)
+    if run.kind != "call":
+        standing = sum(one.stands for one in await engine.journal.read(queries.steps_of(run.id)))
+        say(f"Rejecting it also undoes its saga, which has done {printing.count(standing, 'step')}.", "yellow")
+    insist(f"Reject {step.tool}?")
+    await decisions.reject(engine, step.id, by=os_user(), reason=reason, shown=decisions.digest(step))
+    say(f"Rejected: {step.tool} will not run.")
+    if run.kind != "call":
+        await _report_unwinding(engine, run.id, force)
+
+
+async def resolve(
+    engine: Engine, given: str, applied: bool, result: str | None, reason: str | None, force: bool
+) -> None:
+    value = decisions.NO_RESULT if result is None else parse_json(result, "--result")
+    step = await finding.find_step(engine, given, "unknown", "undo_failed")
+    if step.status not in ("unknown", "undo_failed"):
+        _refuse(step, "resolve")
+    await _present(engine, step)
+    subject = step.tool if step.status == "unknown" else f"the undo of {step.tool}"
+    if applied and result is None and step.status == "unknown" and step.kind == "step":
+        say("Without --result it cannot be undone later.", "yellow")
+    if not applied:
+        say("It can then be tried again. If it did happen, it would happen twice.", "yellow")
+    insist(f"Record that {subject} {'DID' if applied else 'did NOT'} happen?")
+    if await engine.step(step.id) != step:
+        fail(f"Step {step.id} changed while you were deciding. Nothing was changed: look again.")
+    step = await decisions.resolve(engine, step.id, applied=applied, by=os_user(), result=value, reason=reason)
+    say(f"Recorded: step {step.id} is {step.status}.")
+    run = await engine.run(step.run_id)
+    if run.is_open:
+        await (_carry_out if run.goes_forward else _report_unwinding)(engine, run.id, force)
+
+
+async def cancel(engine: Engine, given: str, force: bool) -> None:
+    row = await finding.find(engine, given)
+    run = row if isinstance(row, Run) else await engine.run(row.run_id)
+    if run.goes_forward:
+        printing.run(await history.show(engine, run))
+        say()
+        insist("Stop this run and undo what it has done?")
+    if not await decisions.cancel(engine, run.id):
+        fail(f"Run {run.id} is not going forward, so it cannot be cancelled. sagaflow-mcp undo takes back its work.")
+    await _report_unwinding(engine, run.id, force)
+
+
+async def dismiss(engine: Engine, given: str, force: bool) -> None:
+    row = await finding.find(engine, given)
+    if isinstance(row, Run) and row.flag:
+        printing.run(await history.show(engine, row))
+        say()
+        insist("Try this run again?" if row.is_open else "Keep what stands, and take it off the list?")
+        await decisions.dismiss(engine, row.id)
+        if row.is_open and (await _carry_out(engine, row.id, force)).flag:
+            fail(f"Run {row.id} is stuck again. See sagaflow-mcp show {row.id}")
+    elif isinstance(row, Step) and row.status == "undo_failed" and not row.undo_in_doubt:
+        await _present(engine, row)
+        insist("Give up on undoing it, and take it off the list?")
+        await decisions.resolve(engine, row.id, applied=False, by=os_user())
+    else:
+        fail(f"{row.id} is neither a flagged run nor an undo that was refused or met a conflict.")
+    say("Dismissed.")

@@ -1,0 +1,44 @@
+"""Loading the flow that a person names as FILE.py or FILE.py:NAME."""
+
+import sys
+import traceback
+from contextlib import redirect_stdout
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from unittest.mock import patch
+
+from sagaflow_mcp.cli.common import BAD_USAGE, fail
+from sagaflow_mcp.flow import SagaFlow
+
+
+def split(given: str) -> tuple[Path, str | None]:
+    file, colon, name = given.rpartition(":")
+    named = bool(colon) and name.isidentifier()
+    return Path(file if named else given).expanduser().resolve(), name if named else None
+
+
+def load_flow(given: str) -> SagaFlow:
+    path, name = split(given)
+    if not path.is_file():
+        fail(f"There is no file {path}.", BAD_USAGE)
+    module_name = path.stem if path.stem not in sys.modules else f"_served_{path.stem}"
+    loader = SourceFileLoader(module_name, str(path))
+    spec = spec_from_loader(module_name, loader)
+    assert spec is not None
+    module = sys.modules[module_name] = module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        # The file may print, which would corrupt the protocol, and may end in a bare flow.run().
+        with redirect_stdout(sys.stderr), patch.object(SagaFlow, "run"), patch.object(sys, "argv", [str(path)]):
+            loader.exec_module(module)
+    except Exception as error:
+        traceback.print_exc()
+        fail(f"{path} could not be loaded: {type(error).__name__}: {error}")
+    flows = {found: value for found, value in vars(module).items() if isinstance(value, SagaFlow)}
+    if name is None and len(set(flows.values())) == 1:
+        return next(iter(flows.values()))
+    if (name or "flow") not in flows:
+        choices = f"Name one as {path.name}:NAME: {', '.join(flows)}" if flows else 'Add flow = SagaFlow("name")'
+        fail(f"{path} has no SagaFlow called {name or 'flow'}. {choices}.", BAD_USAGE)
+    return flows[name or "flow"]

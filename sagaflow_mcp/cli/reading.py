@@ -1,0 +1,119 @@
+"""The work of the commands that only read."""
+
+import asyncio
+import json
+from dataclasses import replace
+from typing import TextIO
+
+from sagaflow_mcp.cli import finding, printing
+from sagaflow_mcp.cli.common import print_json, say
+from sagaflow_mcp.engine import history, intents
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.model import views
+from sagaflow_mcp.model.records import Run, Step
+from sagaflow_mcp.model.search import Search
+
+_FOLLOW_SECONDS = 0.3
+_FOLLOWED_STEPS = 500
+_LISTED_MAX = 1000
+
+
+def _listed(step: Step) -> dict[str, object]:
+    return {**views.listed(step), "server": step.server, "tenant": step.tenant}
+
+
+async def log(engine: Engine, search: Search, as_json: bool) -> None:
+    steps, cursor = await history.page(engine, search)
+    if as_json:
+        return print_json({"steps": [_listed(step) for step in steps], "next_cursor": cursor})
+    if not steps:
+        return say(f"No steps found in {engine.journal.driver.place}.")
+    printing.steps_table(steps)
+    if cursor:
+        say(f"There are older ones: raise --limit, or add --cursor {cursor}")
+
+
+async def follow(engine: Engine, search: Search, as_json: bool) -> None:
+    """The latest steps, oldest first, then each new one and each change of status among the recent ones."""
+    window = max(_FOLLOWED_STEPS, search.limit)
+    recent, _ = await history.page(engine, replace(search, limit=window))
+    fresh, headed = recent[: search.limit], True
+    while True:
+        if as_json:
+            for step in reversed(fresh):
+                print_json(_listed(step), indent=None)
+        elif fresh or headed:
+            printing.steps_table(fresh[::-1], headed=headed)
+        seen, newest = {(step.id, step.status) for step in recent}, recent[0].position if recent else 0
+        await asyncio.sleep(_FOLLOW_SECONDS)
+        recent = []
+        async for step in finding.every_step(engine, search):
+            if len(recent) >= window and step.position <= newest:
+                break
+            recent.append(step)
+        fresh, headed = [step for step in recent if (step.id, step.status) not in seen], False
+
+
+async def show(engine: Engine, given: str, as_json: bool, full: bool) -> None:
+    row = await finding.find(engine, given)
+    view = await history.show(engine, row)
+    if as_json:
+        print_json(view)
+    elif isinstance(row, Run):
+        printing.run(view)
+    else:
+        printing.step(view, full=full)
+
+
+def _advice(step: Step) -> str:
+    if step.status == "proposed":
+        return "Waiting for approval (sagaflow-mcp approve ID, or reject ID)"
+    if step.status == "approved":
+        return "Approved, and waiting for their server or saga (sagaflow-mcp approve ID tries again)"
+    if step.status == "unknown" or step.undo_in_doubt:
+        return "Outcome unknown (find out, then sagaflow-mcp resolve ID --applied or --not-applied)"
+    if step.detail.get("undo", {}).get("trouble") == "conflict":
+        return "Changed since, so not undone (sagaflow-mcp undo ID --force, or dismiss ID to keep it)"
+    return "Undo failed (sagaflow-mcp undo ID tries again, dismiss ID keeps it)"
+
+
+async def pending(engine: Engine, tenant: str | None, server: str | None, as_json: bool) -> None:
+    steps, runs = await history.needing_a_person(engine, tenant)
+    approved = await engine.journal.read(queries.steps_with_status("approved", tenant, _LISTED_MAX))
+    steps, approved = ([step for step in some if server in (None, step.server)] for some in (steps, approved))
+    runs = [run for run in runs if server in (None, run.server)]
+    paused_by = await engine.journal.read(queries.setting(intents.PAUSED))
+    if as_json:
+        return print_json(
+            {
+                "steps": [{**_listed(step), **await history.show(engine, step)} for step in steps],
+                "runs": [await history.show(engine, run) for run in runs],
+                "approved": [_listed(step) for step in approved],
+                "paused_by": paused_by,
+            }
+        )
+    if paused_by:
+        say(f"{paused_by} paused all writes. sagaflow-mcp resume lets them go on.", "yellow")
+    if not steps and not runs:
+        say("Nothing needs a person.")
+    groups: dict[str, list[Step]] = {}
+    for step in steps + [step for step in approved if step.is_write]:
+        groups.setdefault(_advice(step), []).append(step)
+    for advice, group in groups.items():
+        say(advice, bold=True)
+        printing.steps_table(group)
+        say()
+    if runs:
+        say("Sagas to look at (sagaflow-mcp show ID, then undo ID or dismiss ID)", bold=True)
+        printing.table(
+            ("RUN", "SERVER", "STATUS", "WHY"), [(r.id, r.server, r.status, f"{r.name}: {r.flag}") for r in runs]
+        )
+
+
+async def export(engine: Engine, search: Search, file: TextIO) -> int:
+    written = 0
+    async for step in finding.every_step(engine, search):
+        file.write(json.dumps(await history.show(engine, step)) + "\n")
+        written += 1
+    return written
