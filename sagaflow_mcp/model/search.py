@@ -35,7 +35,7 @@ def duration(text: str) -> float | None:
 def moment(text: str, now: float, *, end_of_day: bool = False) -> float:
     """A time given as ISO 8601 (local, unless it says otherwise) or as a duration before now."""
     if (ago := duration(text)) is not None:
-        return now - ago
+        return max(now - ago, 0.0)
     try:
         seconds = datetime.fromisoformat(text.strip()).timestamp()
     except (ValueError, OverflowError, OSError):

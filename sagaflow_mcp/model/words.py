@@ -12,6 +12,7 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])[^\W_]|[\u0300-\u036f]){{1,64}}")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]{1,64}")
 _PART = re.compile(r"\d+|[A-Z]+(?![^\W\dA-Z_])|[A-Z]?[^\W\dA-Z_]+")
+_FILLER = re.compile(r"\b[a-z]+n['\u2019]t\b|\b['\u2019](?:re|ve|ll|d|m)\b|\bstatus of\b", re.IGNORECASE)
 _STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
@@ -51,5 +52,5 @@ def record_words(*values: Any) -> set[str]:
 
 
 def query_words(query: str) -> list[str]:
-    words = dict.fromkeys(word.casefold() for word in _split(query))
+    words = dict.fromkeys(word.casefold() for word in _split(_FILLER.sub(" ", query)))
     return [word for word in words if word not in _STOP_WORDS]

@@ -1,5 +1,6 @@
 """The five tools that every guarded server gives its agent."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
@@ -113,7 +114,7 @@ class _Undo(_Input):
     @classmethod
     def _as_list(cls, ids: Any) -> Any:
         """Some clients send a list as its JSON text, and some models send one id alone."""
-        return [part.strip(" \"'") for part in ids.strip("[] ").split(",")] if isinstance(ids, str) else ids
+        return re.findall(r"[^\s,\[\]\"']+", ids) if isinstance(ids, str) else ids
 
 
 class _History(_Input):

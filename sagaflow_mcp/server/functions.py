@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from mcp.server.mcpserver import Audio, Context, Image
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
+from mcp.server.mcpserver.resolve import resolve_arguments
 from mcp.server.mcpserver.tools import Tool
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent
 from pydantic import BaseModel, ValidationError
@@ -16,10 +17,11 @@ from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, revive, to_json
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.errors import NeedsInput, SagaFlowError, UsageError
+from sagaflow_mcp.model.errors import NeedsInput, Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.values import clip
 
 _REPLY = "$sagaflow:reply"
+_LITERAL = "$sagaflow:literal"
 _CONTENT = (CallToolResult, Image, Audio, *typing.get_args(ContentBlock))
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
@@ -116,10 +118,31 @@ class FunctionTool:
         except SagaFlowError:
             return False
 
+    async def injected(self, arguments: Arguments, context: Context) -> dict[str, Any] | InputRequiredResult:
+        """What the tool takes besides its arguments: its Context, and whatever its resolvers give."""
+        tool = self.tool
+        extras: dict[str, Any] = {tool.context_kwarg: context} if tool.context_kwarg else {}
+        if not tool.resolved_params:
+            return extras
+        by_alias = {self.names[name]: value for name, value in arguments.values.items() if name in self.names}
+        resolved = await resolve_arguments(tool.resolved_params, tool.resolver_plans, by_alias, context)
+        return resolved if isinstance(resolved, InputRequiredResult) else extras | resolved
+
+    async def _injected_with_no_client(self, arguments: Arguments) -> dict[str, Any]:
+        if not (self.tool.context_kwarg or self.tool.resolved_params):
+            return {}
+        try:
+            extras = await self.injected(arguments, self._idle_context())
+        except Exception as error:
+            raise Refused(f"its resolvers failed with no client connected ({type(error).__name__})") from error
+        if isinstance(extras, InputRequiredResult):
+            raise Refused("it must ask its client a question, and no client is connected")
+        return extras
+
     async def _run(self, arguments: Arguments) -> Any:
         extras = arguments.request
         if extras is None:
-            extras = {self.tool.context_kwarg: self._idle_context()} if self.tool.context_kwarg else {}
+            extras = await self._injected_with_no_client(arguments)
         result = await self._call(**arguments.values, **extras)
         if isinstance(result, InputRequiredResult):
             raise NeedsInput(result)
@@ -190,9 +213,10 @@ class _Results(TypedCodec):
         if any(isinstance(item, _CONTENT) for item in (value if isinstance(value, list | tuple) else [value])):
             reply = self._tool.fn_metadata.convert_result(value)
             return {_REPLY: reply.model_dump(mode="json", by_alias=True, exclude_none=True)}
-        return super().dump(value, secrets)
+        data = super().dump(value, secrets)
+        return {_LITERAL: data} if isinstance(data, dict) and (_REPLY in data or _LITERAL in data) else data
 
     def load(self, data: Any) -> Any:
         if isinstance(data, dict) and _REPLY in data:
             return CallToolResult.model_validate(data[_REPLY])
-        return super().load(data)
+        return super().load(data.get(_LITERAL, data) if isinstance(data, dict) else data)

@@ -23,11 +23,9 @@ def with_added_arguments(schema: dict[str, Any]) -> dict[str, Any]:
 
 def with_receipt(schema: dict[str, Any]) -> dict[str, Any]:
     """A result is either the tool's own with a receipt, or a receipt alone, as for a proposal."""
-    if schema.get("type") == "object" and schema.keys() <= _PLAIN_OBJECT:
-        widened = {
-            **schema,
-            "properties": {RECEIPT_FIELD: {"type": "object"}, **schema.get("properties", {})},
-        }
+    properties = schema.get("properties", {})
+    if schema.get("type") == "object" and schema.keys() <= _PLAIN_OBJECT and RECEIPT_FIELD not in properties:
+        widened = {**schema, "properties": {RECEIPT_FIELD: {"type": "object"}, **properties}}
         if required := widened.pop("required", None):
             widened["anyOf"] = [{"required": required}, _RECEIPT_ALONE]
         return widened

@@ -117,7 +117,7 @@ async def test_an_adopted_server_keeps_what_it_had_and_holds_unclassified_tools(
     server.add_tool(lambda: "seen", name="look", annotations=ToolAnnotations(read_only_hint=True))
     server.add_tool(lambda: ran.append("early"), name="early")
     server.add_tool(pay, description="Pays.")
-    server.resource("desk://hours")(lambda: "nine to five")
+    server.resource("desk://hours", name="hours")(lambda: "nine to five")
     flow = SagaFlow("own", server=server, journal=journal)
     flow.step(undo=nothing)(pay)
     desk = await connect(flow)
@@ -193,6 +193,18 @@ async def test_an_approved_call_still_gets_what_its_resolver_gives(desk):
 
     step = await desk.flow.approve((await desk.call("close", invoice=7)).id, by="reviewer")
     assert (step["status"], closed) == ("completed", ["account of 7"])
+
+
+async def test_an_approved_call_that_must_ask_a_client_fails_without_running(flow, connect):
+    signed = []
+
+    @flow.irreversible
+    def sign(signature: Annotated[Signature, Resolve(ask_for_signature)]) -> None:
+        signed.append(signature)
+
+    await connect(flow)
+    step = await flow.approve((await flow.call("sign")).step_id, by="reviewer")
+    assert (step["status"], signed) == ("failed", []) and "no client" in step["error"]
 
 
 async def test_parameters_that_the_sdk_renames_reach_the_tool_and_its_hooks(desk):

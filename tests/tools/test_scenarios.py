@@ -79,8 +79,11 @@ async def test_07_a_replay_says_how_to_do_it_twice_on_purpose(desk, provider):
 
 @pytest.mark.parametrize(
     ("options", "outcome", "address"),
-    [({}, "completed", "A"), ({"idempotent": False}, "possible_duplicate", "B")]
-    + [({"idempotent": False, "state": None}, "possible_duplicate", "B")],
+    [
+        ({}, "completed", "A"),
+        ({"idempotent": False}, "possible_duplicate", "B"),
+        ({"idempotent": False, "state": None}, "possible_duplicate", "B"),
+    ],
 )
 async def test_08_a_then_b_then_a_is_never_a_false_success(open_desk, provider, options, outcome, address):
     desk = await open_desk(address=options)
@@ -121,11 +124,11 @@ async def test_13_decisions_go_by_id(desk, provider):
     assert provider.ledger == [("email", "second")]
 
 
-async def test_14_an_approval_survives_a_restart_and_runs_once(open_desk, provider, journal):
+async def test_14_an_approval_survives_a_restart_and_runs_once(open_desk, provider, journal, clock):
     desk = await open_desk()
     email = await desk.email()
     await desk.close()
-    async with SagaFlow("operator", journal=journal) as operator:
+    async with SagaFlow("operator", journal=journal, clock=clock) as operator:
         assert (await operator.approve(email.id, by="reviewer"))["status"] == "approved"
     for _ in range(2):
         desk = await open_desk()

@@ -33,11 +33,11 @@ async def test_an_unwinding_goes_on_and_an_interrupted_refund_is_not_repeated(se
     assert served.ledger == ["charge 1", "charge 2", "refund 2", "refund 1"]
 
 
-async def test_a_health_check_takes_up_no_work(open_desk, provider, journal):
+async def test_a_health_check_takes_up_no_work(open_desk, provider, journal, clock):
     desk = await open_desk()
     email = await desk.email()
     await desk.close()
-    async with SagaFlow("operator", journal=journal) as operator:
+    async with SagaFlow("operator", journal=journal, clock=clock) as operator:
         await operator.approve(email.id, by="reviewer")
     desk = await open_desk()
     await desk.client.list_tools()
