@@ -8,7 +8,7 @@ from pathlib import Path
 from sagaflow_mcp.model.errors import UsageError
 
 DEFAULT_PREFIX = "saga_"
-_FOLDER = Path(__file__).parent / "migrations"
+_FOLDERS = {"sqlite": "migrations", "postgres": "postgres/migrations"}
 
 
 def renamer(prefix: str) -> Callable[[str], str]:
@@ -18,9 +18,9 @@ def renamer(prefix: str) -> Callable[[str], str]:
     return lru_cache(maxsize=512)(lambda sql: re.sub(rf"\b{DEFAULT_PREFIX}", prefix, sql))
 
 
-def migrations(prefix: str = DEFAULT_PREFIX, folder: Path = _FOLDER) -> list[str]:
+def migrations(prefix: str = DEFAULT_PREFIX, dialect: str = "sqlite") -> list[str]:
     """Script number N takes the journal from version N - 1 to N, and records that it did."""
-    rename = renamer(prefix)
+    rename, folder = renamer(prefix), Path(__file__).parent / _FOLDERS[dialect]
     return [
         rename(
             f"{path.read_text(encoding='utf-8')}\n"

@@ -1,6 +1,5 @@
 """Making the journal's tables, or bringing them up to date, however many replicas start at once."""
 
-from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -8,11 +7,9 @@ import psycopg
 from sagaflow_mcp.journal import schema
 from sagaflow_mcp.model.errors import JournalError
 
-_FOLDER = Path(__file__).parent / "migrations"
-
 
 def migrate(connection: psycopg.Connection[Any], prefix: str, place: str) -> None:
-    scripts = schema.migrations(prefix, _FOLDER)
+    scripts = schema.migrations(prefix, "postgres")
     encoding = connection.info.parameter_status("server_encoding")
     if encoding != "UTF8":
         raise JournalError(f"the database at {place} has the encoding {encoding}. Create one with ENCODING 'UTF8'.")
