@@ -1,0 +1,186 @@
+"""`state` and `undo` for a tool that changes files. The bytes are kept in the journal, sealed."""
+
+import asyncio
+import os
+import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sagaflow_mcp.engine.action import Arguments
+from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.current import current_step
+from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.errors import CannotUndo, Refused
+from sagaflow_mcp.proxy import trees
+from sagaflow_mcp.proxy.folders import Folders, home_of, is_within, named_paths
+from sagaflow_mcp.proxy.policy import Rule
+
+State = dict[str, Any]
+# Below this, reading a file costs less than handing the work to a thread.
+_SMALL_BYTES = 256 * 1024
+
+
+async def snapshot(engine: Engine, digest: str) -> bytes | None:
+    sealed = await engine.journal.read(queries.blob(digest))
+    return None if sealed is None else engine.vault.unseal(bytes(sealed))
+
+
+class FileUndo:
+    def __init__(self, engine: Engine, folders: Folders, rule: Rule) -> None:
+        self._engine, self._folders, self._rule = engine, folders, rule
+        self._host = socket.gethostname()
+
+    def _hash(self, content: bytes) -> str:
+        return f"file-{self._engine.vault.hash_bytes(content)}"
+
+    def _resolve(self, arguments: dict[str, Any], served: list[str]) -> list[str]:
+        return [self._folders.resolve(path, served) for path in named_paths(arguments, self._rule.path_arguments)]
+
+    async def before(self, arguments: Arguments) -> State:
+        served = await self._folders.served()
+        if served and not any(map(os.path.isdir, served)):
+            raise CannotUndo("the folders that the upstream serves are not on this machine")
+        paths = self._resolve(arguments.data, served)
+        for path in paths:
+            await self._folders.prove_shared(path, served)
+        homes = sorted({home for path in paths if (home := home_of(path, served))})
+        place = {"host": self._host, "folders": homes, "client_roots": self._folders.from_client, "paths": paths}
+        try:
+            reader = await self._read(place, None, [os.path.realpath(folder) for folder in served])
+            for path, node in reader.tree.items():
+                if node is not None and node.get("hash") in reader.contents:
+                    trees.check_owner(path, node)
+        except OSError as error:
+            raise CannotUndo(f"{error.filename} cannot be read: {error.strerror}") from None
+        await self._folders.guard([path for _, seen in reader.linked.values() for path in seen], with_contents=False)
+        arguments.snapshots = reader.contents
+        return {**place, "files": reader.tree}
+
+    async def now(self, arguments: Arguments, before: State) -> State:
+        """The same paths as `before`, wherever the arguments would lead by now."""
+        reader = await self._read_again(before)
+        arguments.snapshots = reader.contents  # an approved call keeps them when it starts
+        return {**before, "files": reader.tree}
+
+    async def _read_again(self, before: State) -> trees.Reader:
+        if before["host"] != self._host:
+            raise Refused(f"its files are on {before['host']}")
+        # The command line undoes with no client, and so without the roots under which the step ran.
+        if self._folders.from_client or not before["client_roots"]:
+            served = await self._folders.served()
+            if not all(home_of(path, served) for path in before["files"] if before["files"][path] != trees.SOME_FOLDER):
+                raise Refused("its files are outside the folders that the upstream serves now")
+        for folder in {os.path.dirname(path) for path in before["files"]}:
+            if os.path.realpath(folder) != folder:
+                raise Refused(f"{folder} has been replaced by a link")
+        return await self._read(before, before["files"], [])
+
+    async def _read(self, place: State, earlier: trees.Tree | None, served: list[str]) -> trees.Reader:
+        if all(map(_is_small, place["paths"])):
+            return self._read_now(place, earlier, served)
+        return await asyncio.to_thread(self._read_now, place, earlier, served)
+
+    def _read_now(self, place: State, earlier: trees.Tree | None, served: list[str]) -> trees.Reader:
+        rule, paths = self._rule, place["paths"]
+        reader = trees.Reader(self._hash, self._engine.limits.snapshot_bytes)
+        # The rule lists paths, then the folder, then the two ends of a move.
+        kept, moved = (paths[:-2], paths[-2:]) if rule.moves else (paths, [])
+        kept, made = (kept[:-1], kept[-1:]) if rule.makes_folder else (kept, [])
+        for path in dict.fromkeys(kept):
+            reader.whole(path)
+        if moved:  # a move is undone by moving back, so only what it would overwrite is kept
+            reader.whole(moved[0], keep=False)
+            reader.whole(moved[1], keep=earlier is None or earlier.get(moved[1]) is not None)
+        for path in paths:
+            for folder in [*made, *map(str, Path(path).parents)]:
+                if any(is_within(folder, home) and folder != home for home in place["folders"]):
+                    reader.outline(folder)
+        if earlier is None:
+            reader.find_links(served)
+        for path, node in (earlier or {}).items():
+            if node is not None and "links" in node and path not in reader.tree:
+                reader.whole(path)
+            elif node is None and reader.tree.get(path) == trees.SOME_FOLDER:
+                for name in os.listdir(path):  # whatever has been put in a folder that the step made
+                    if (inside := os.path.join(path, name)) not in reader.tree:
+                        reader.whole(inside)
+        reader.note_links()
+        return reader
+
+    async def outgoing(self, arguments: dict[str, Any], before: State) -> dict[str, Any]:
+        """The arguments to send, which must lead to the very files that were kept."""
+        served = await self._folders.served()
+        if (self._folders.from_client or current_step().approved) and self._resolve(arguments, served) != before[
+            "paths"
+        ]:
+            raise Refused("its paths no longer lead where they did")
+        if not self._folders.from_client:
+            return arguments
+        # The client's roots, and with them the meaning of a relative path, can change at any moment.
+        pinned = dict(arguments)
+        for name in self._rule.path_arguments:
+            if paths := [self._folders.absolute(path, served) for path in named_paths(arguments, [name])]:
+                pinned[name] = paths if isinstance(arguments[name], list) else paths[0]
+        return pinned
+
+    def happened(self, arguments: dict[str, Any], before: State, now: State) -> bool:
+        """Whether the files are exactly as the call would have left them."""
+        rule, paths, files = self._rule, before["paths"], now["files"]
+        if rule.moves and len(paths) == 2:
+            return files[paths[0]] is None and _under(files, paths[1]) == _under(before["files"], paths[0])
+        if rule.makes_folder and len(paths) == 1:
+            return bool(files == dict.fromkeys(before["files"], trees.SOME_FOLDER))
+        if rule.content and len(paths) == 1 and isinstance(content := arguments.get(rule.content), str):
+            written, was = files[paths[0]] or {}, before["files"][paths[0]]
+            same_mode = was is None or was.get("mode") == written.get("mode")
+            return same_mode and written.get("hash") == self._hash(content.encode(errors="replace"))
+        return False
+
+    async def undo(self, _result: Any) -> None:
+        step, engine = current_step(), self._engine
+        wanted: trees.Tree = step.before["files"]
+        reader = await self._read_again(step.before)
+        now, move = reader.tree, None
+        if self._rule.moves:
+            source, destination = step.before["paths"][-2:]
+            if _under(now, source) != _under(wanted, source):
+                if now[source] is not None or _under(now, destination) != _under(wanted, source):
+                    raise Refused(f"{destination} has changed, or {source} is taken. Move it back by hand")
+                move = (destination, source)
+                now = {path: node for path, node in now.items() if not is_within(path, destination)}
+                now |= {path: node for path, node in wanted.items() if is_within(path, source)}
+        contents = {}
+        for path, node in wanted.items():
+            if node is not None and node["kind"] == "file" and node != now.get(path):
+                if (content := await snapshot(engine, node["hash"])) is None:
+                    raise Refused(f"the snapshot of {path} is no longer in the journal")
+                contents[node["hash"]] = content
+
+        def keep_overwritten(tx: Transaction) -> None:
+            for digest, content in reader.contents.items():
+                tx.add_blob(digest, engine.vault.seal(content), step.id)
+
+        if reader.contents:
+            await engine.journal.write(keep_overwritten)
+        await asyncio.to_thread(_put_back, move, wanted, now, contents)
+
+
+def _put_back(move: tuple[str, str] | None, wanted: trees.Tree, now: trees.Tree, contents: dict[str, bytes]) -> None:
+    if move is not None:
+        os.rename(*move)
+        trees.sync_folders(list(move))
+    trees.restore(wanted, now, contents)
+
+
+def _under(tree: trees.Tree, top: str) -> trees.Tree:
+    return {path[len(top) :]: node for path, node in tree.items() if is_within(path, top)}
+
+
+def _is_small(path: str) -> bool:
+    with suppress(OSError):
+        found = os.lstat(path)
+        return stat.S_ISREG(found.st_mode) and found.st_size < _SMALL_BYTES and found.st_nlink == 1
+    return True

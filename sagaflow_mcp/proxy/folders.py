@@ -1,0 +1,142 @@
+"""The folders that an upstream serves, and where a path in a call leads, as the upstream would resolve it."""
+
+import asyncio
+import os
+import tempfile
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+
+from sagaflow_mcp.model.errors import CannotUndo, Refused
+from sagaflow_mcp.proxy import readings
+from sagaflow_mcp.proxy.policy import Files
+from sagaflow_mcp.proxy.transports import environment_of
+from sagaflow_mcp.proxy.upstream import Upstream
+
+_ROOTS_SECONDS = 3.0
+
+
+def is_within(path: str, folder: str) -> bool:
+    path, folder = os.path.normcase(path), os.path.normcase(folder)
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def named_paths(arguments: dict[str, Any], names: Iterable[str]) -> list[str]:
+    values = [arguments.get(name) for name in names]
+    return [one for value in values for one in (value if isinstance(value, list) else [value]) if isinstance(one, str)]
+
+
+class Folders:
+    def __init__(self, upstream: Upstream, files: Files, protected: Iterable[str]) -> None:
+        self._upstream, self._files = upstream, files
+        self._protected = [_folded(os.path.realpath(path)) for path in protected]
+        environment = environment_of(upstream.spec)
+        self._home = environment.get("USERPROFILE" if os.name == "nt" else "HOME") or os.path.expanduser("~")
+        self._cwd = upstream.spec.cwd or os.getcwd()
+        self._served = [self.absolute(folder, []) for folder in files.folders]
+        self._read_at: tuple[int, Any] | None = None
+        self._shared: set[tuple[int, str]] = set()
+
+    @property
+    def from_client(self) -> bool:
+        return bool(self._upstream.roots) and self._files.folders_from is not None
+
+    async def served(self) -> list[str]:
+        upstream, source = self._upstream, self._files.folders_from
+        if source is not None and self._read_at != (now := (upstream.starts, upstream.roots)):
+            roots = {os.path.realpath(path) for path in _root_paths(upstream) if os.path.isdir(path)}
+            served = await readings.read(upstream, source, {})
+            with anyio.move_on_after(_ROOTS_SECONDS):  # it takes up new roots in its own time
+                while roots and set(served) != roots:
+                    await asyncio.sleep(0.02)
+                    served = await readings.read(upstream, source, {})
+            self._served, self._read_at = served, now
+        return self._served
+
+    def absolute(self, path: str, served: list[str]) -> str:
+        """With `~` and a relative start filled in, and links not yet followed."""
+        if path == "~" or path.startswith("~/"):
+            path = self._home + path[1:]
+        if os.path.isabs(path):
+            return os.path.normpath(os.sep + path.lstrip(os.sep) if os.name != "nt" else path)
+        candidates = [os.path.normpath(os.path.join(folder, path)) for folder in served or [self._cwd]]
+        return next((one for one in candidates if any(is_within(one, folder) for folder in served)), candidates[0])
+
+    def resolve(self, path: str, served: list[str]) -> str:
+        """The file that a write would really change. Raises Refused if it is not the upstream's to change."""
+        absolute = self.absolute(path, served)
+        if "\0" not in path and any(is_within(absolute, folder) for folder in served):
+            real = _real(absolute)
+            if home_of(real, served):
+                return real
+        raise Refused(f"{path} is outside the folders that {self._upstream.name} serves: {', '.join(served)}")
+
+    async def guard(self, paths: list[str], *, with_contents: bool) -> None:
+        """Refuse a call that reaches the journal, its key or the policy, or, `with_contents`, a folder of theirs."""
+        if not self._upstream.spec.command:
+            return
+        served = await self.served()
+        for path in paths:
+            if "\0" in path:
+                raise Refused("a path cannot hold a NUL character")
+            real = _folded(_real(self.absolute(path, served)))
+            for own in self._protected:
+                if real.startswith(own) and real[len(own) : len(own) + 1] in ("", ".", "-", os.sep):
+                    raise Refused(f"{path} is part of sagaflow's own journal, key or policy")
+                if with_contents and is_within(own, real):
+                    raise Refused(f"{path} holds sagaflow's own journal, key or policy")
+
+    async def prove_shared(self, path: str, served: list[str]) -> None:
+        """Raises CannotUndo unless the upstream can see a file that is made here, near `path`."""
+        probe, upstream = self._files.probe, self._upstream
+        home = home_of(path, served)
+        if probe is None or home is None or (upstream.starts, home) in self._shared:
+            return
+        near = [folder for folder in map(str, Path(path).parents) if is_within(folder, home)] or [home]
+        for folder in near:
+            with suppress(OSError), tempfile.NamedTemporaryFile(prefix=".sagaflow-probe-", dir=folder) as file:
+                if (await upstream.call(probe.tool, {probe.argument: file.name})).is_error:
+                    break
+                self._shared.add((upstream.starts, home))
+                return
+        raise CannotUndo(f"{upstream.name} does not seem to share this machine's {home}")
+
+
+def home_of(real: str, served: list[str]) -> str | None:
+    """The outermost served folder that holds a resolved path."""
+    return min((home for home in map(os.path.realpath, served) if is_within(real, home)), key=len, default=None)
+
+
+def _root_paths(upstream: Upstream) -> list[str]:
+    if not upstream.roots:
+        return []
+    from urllib.request import url2pathname
+
+    return [url2pathname(urlsplit(str(root.uri)).path) for root in upstream.roots]
+
+
+def _folded(path: str) -> str:
+    """Many disks ignore case and Unicode form."""
+    return unicodedata.normalize("NFC", os.path.normcase(path)).casefold()
+
+
+def _real(absolute: str) -> str:
+    """With links followed. A name that is missing stands for one that differs only in Unicode form."""
+    real = os.path.realpath(absolute)
+    if os.path.lexists(real):
+        return real
+    parent, name = os.path.split(real)
+    if parent == real:
+        return real
+    parent = _real(parent)
+    if not name.isascii() and not os.path.lexists(os.path.join(parent, name)):
+        with suppress(OSError):
+            wanted = unicodedata.normalize("NFC", name)
+            name = next((one for one in os.listdir(parent) if unicodedata.normalize("NFC", one) == wanted), name)
+    found = os.path.join(parent, name)
+    return found if found == real else os.path.realpath(found)

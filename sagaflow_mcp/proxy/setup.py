@@ -1,0 +1,141 @@
+"""What is to be wrapped: the command line and the policy file, put together."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from sagaflow_mcp.proxy.policy import Policy, Rules, SetupError, UpstreamSpec, load
+
+_PACKAGE = re.compile(r"[@\w./\\-]*(mcp|server)[@\w./\\-]*", re.IGNORECASE)
+_FILLER = re.compile(r"^(mcp[-_])?(server[-_])?|([-_]mcp)?([-_]server)?(@[^@]*|\.py|\.[mc]?js|\.exe|\.cmd)?$")
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str
+    policy: Policy
+    upstreams: dict[str, UpstreamSpec]
+    path: Path | None
+
+    def key_of(self, upstream: str, key: str) -> str:
+        """Where something about an upstream stands in the policy file."""
+        table = f"upstreams.{upstream}." if self.policy.upstreams else ""
+        return f"{self.path or 'The built-in recipe'}: {table}{key}"
+
+    @property
+    def source(self) -> str:
+        return " + ".join(map(describe, self.upstreams.values()))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What tells one target from another. It is recorded only as keyed hashes."""
+        found = dict(os.environ)
+        for name, spec in self.upstreams.items():
+            found |= {f"{key} of {name}".replace(" ", "_"): value for key, value in spec.env.items()}
+            found[f"UPSTREAM_CONFIG_{name}"] = json.dumps([_address(spec), spec.headers])
+        return found
+
+
+def prepare(
+    command: Sequence[str] = (),
+    *,
+    url: str | None = None,
+    headers: Sequence[str] = (),
+    policy: Path | None = None,
+    name: str | None = None,
+) -> Setup:
+    """Raises SetupError. Starts nothing."""
+    path = policy.expanduser().resolve() if policy else None
+    said = load(path, Policy) if path else Policy()
+    if [bool(command), bool(url), bool(said.upstreams)].count(True) != 1:
+        raise SetupError("Name what to wrap in one way: `-- COMMAND...`, --url, or --config with [upstreams.NAME].")
+    if headers and not url:
+        raise SetupError("--header goes with --url.")
+    if path and said.upstreams:
+        upstreams = {
+            label: _filled_in(spec, path.parent, f"{path}: upstreams.{label}") for label, spec in said.upstreams.items()
+        }
+        derived = _derived_name("+".join(upstreams), [str(path)])
+    else:
+        rules = {key: getattr(said, key) for key in Rules.model_fields}
+        given = {key: expand(value, "--header") for key, value in map(_header, headers)}
+        spec = UpstreamSpec(command=list(command), url=url, headers=given).model_copy(update=rules)
+        upstreams = {_label(spec): spec}
+        derived = _derived_name(_label(spec), _address(spec))
+    for spec in upstreams.values():
+        if spec.url and not re.match(r"https?://[^/\s]", spec.url):
+            raise SetupError("An upstream's URL must start with http:// or https://.")
+    return Setup(name or said.name or derived, said, upstreams, path)
+
+
+def expand(text: str, where: str) -> str:
+    """Text with each ${NAME} replaced from the environment."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise SetupError(f"{where} needs the environment variable {match[1]}, which is not set.")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{(\w+)\}", value, text)
+
+
+def _header(line: str) -> tuple[str, str]:
+    name, colon, value = line.partition(":")
+    if not colon:
+        raise SetupError("Write a header as --header 'Authorization: Bearer ${TOKEN}'.")
+    return name.strip(), value.strip()
+
+
+def _filled_in(spec: UpstreamSpec, folder: Path, where: str) -> UpstreamSpec:
+    """Clients start a server anywhere, so a file's upstreams start in that file's folder."""
+    return spec.model_copy(
+        update={
+            "command": [expand(word, f"{where}.command") for word in spec.command],
+            "cwd": str(folder / os.path.expanduser(expand(spec.cwd or ".", f"{where}.cwd"))),
+            "url": spec.url and expand(spec.url, f"{where}.url"),
+            "env": {key: expand(value, f"{where}.env.{key}") for key, value in spec.env.items()},
+            "headers": {key: expand(value, f"{where}.headers.{key}") for key, value in spec.headers.items()},
+        }
+    )
+
+
+def _as_path(word: str, spec: UpstreamSpec) -> str | None:
+    path = os.path.join(spec.cwd or "", word)
+    return os.path.abspath(path) if word and os.path.exists(path) else None
+
+
+def _address(spec: UpstreamSpec) -> list[str]:
+    """The same for `.` and for that folder's full name, and different for `.` in another folder."""
+    return [spec.url] if spec.url else [spec.command[0], *(_as_path(word, spec) or word for word in spec.command[1:])]
+
+
+def describe(spec: UpstreamSpec) -> str:
+    """The command or URL, without the parts that could be credentials."""
+    if spec.url:
+        parts = urlsplit(spec.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    program, *words = spec.command
+    shown = [
+        _as_path(w, spec) or (w if re.fullmatch(r"--?[a-z-]+", w) or _PACKAGE.fullmatch(w) else "…") for w in words
+    ]
+    return " ".join([program, *shown])
+
+
+def _label(spec: UpstreamSpec) -> str:
+    if spec.url:
+        return describe(spec).partition("://")[2]
+    names = [Path(word).name for word in spec.command]
+    scripts = [name for name in names[1:] if name.endswith(".py")]
+    parts = [part for word in spec.command if _PACKAGE.fullmatch(word) for part in reversed(Path(word).parts)]
+    likely = [*filter(_PACKAGE.fullmatch, names), *scripts, *filter(_PACKAGE.fullmatch, parts), names[0]]
+    return _FILLER.sub("", likely[0]) or "server"
+
+
+def _derived_name(label: str, address: list[str]) -> str:
+    digest = hashlib.sha256(json.dumps(address).encode()).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9.+]+', '-', label)[:40]}-{digest}"

@@ -1,0 +1,162 @@
+"""How each of an upstream's tools is treated: its recipe and policy, checked against its schemas."""
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from mcp.types import Tool
+
+from sagaflow_mcp.proxy import expressions
+from sagaflow_mcp.proxy.policy import Call, Files, Recipe, Rule, load, nearest
+from sagaflow_mcp.proxy.upstream import Upstream
+
+Kind = Literal["read", "step", "irreversible", "hidden"]
+
+
+@dataclass(frozen=True)
+class Treatment:
+    upstream: str
+    tool: str
+    name: str  # as clients see it
+    kind: Kind
+    held: bool  # every call waits for a person
+    why: str
+    rule: Rule = field(repr=False)
+    problems: tuple[str, ...] = ()  # each starts with its key in the policy
+
+
+@cache
+def recipes() -> dict[str, Recipe]:
+    return {path.stem: load(path, Recipe) for path in Path(__file__).with_name("recipes").glob("*.toml")}
+
+
+def is_glob(pattern: str) -> bool:
+    return not {"*", "?", "["}.isdisjoint(pattern)
+
+
+class Rulebook:
+    """The rules for one upstream. It is made once the upstream has said who it is."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream, spec = upstream, upstream.spec
+        known = (name for name, recipe in recipes().items() if upstream.info.name in recipe.server_names)
+        self.recipe_name = next(known, "none") if spec.recipe == "auto" else spec.recipe
+        self.recipe = recipes().get(self.recipe_name) or Recipe(server_names=[])
+        self.files = spec.files or self.recipe.files
+        alone = spec.one_write_at_a_time
+        self.one_write_at_a_time = bool(self.recipe.one_write_at_a_time if alone is None else alone)
+        self._first_tools = set(upstream.tools)
+
+    def treatments(self) -> list[Treatment]:
+        return [self._treat(tool) for tool in self.upstream.tools.values()]
+
+    def unmatched(self) -> Iterator[tuple[str, bool]]:
+        """The policy's rules that match no tool: what to say, and whether it looks like a misspelling."""
+        tools, rules = self.upstream.tools, self.upstream.spec.tools
+        for pattern in rules:
+            if not any(fnmatchcase(name, pattern) for name in tools):
+                close = difflib.get_close_matches(pattern.lower(), tools.keys() - rules.keys(), 1, 0.85)
+                said = f"tools.{pattern}: {self.upstream.name} has no such tool. {nearest(pattern, tools)}"
+                yield said, bool(close)
+
+    def _rule(self, name: str) -> Rule:
+        rules = self.upstream.spec.tools
+        rule = self.recipe.tools.get(name) or Rule()
+        for pattern, other in rules.items():
+            if is_glob(pattern) and fnmatchcase(name, pattern):
+                rule = rule.under(other)
+        return rule.under(rules[name]) if name in rules else rule
+
+    def _treat(self, tool: Tool) -> Treatment:
+        upstream, rule = self.upstream, self._rule(tool.name)
+        own = upstream.spec.tools.get(tool.name)
+
+        def treated(kind: Kind, why: str, rule: Rule = rule, problems: tuple[str, ...] = ()) -> Treatment:
+            held = rule.approve is True or (kind == "irreversible" and rule.approve is None)
+            name = upstream.spec.prefix + tool.name
+            return Treatment(upstream.name, tool.name, name, kind, held and kind[0] in "si", why, rule, problems)
+
+        if rule.hidden:
+            return treated("hidden", "the policy hides it")
+        untrusted = Rule(secrets=rule.secrets)
+        if tool.name not in self._first_tools and own is None and tool.name not in self.recipe.tools:
+            return treated("irreversible", "it appeared after the start, and no rule names it", untrusted)
+        says_read = tool.annotations is not None and tool.annotations.read_only_hint is True
+        restores = bool(rule.undo or rule.path_arguments)
+        kind = rule.kind or ("read" if says_read and not rule.undo else "step" if restores else "irreversible")
+        if kind == "read" and own is not None and own.approve:
+            kind = "irreversible"
+        if problems := tuple(
+            f"tools.{tool.name}.{one}" for one in _misfits(tool, rule, kind, upstream.tools, self.files)
+        ):
+            return treated("irreversible", "its rule does not fit the upstream's schemas", untrusted, problems)
+        source = "the policy" if rule != self.recipe.tools.get(tool.name) else f"the {self.recipe_name} recipe"
+        if kind == "read":
+            return treated(kind, f"{source} says so" if rule.kind else "it has readOnlyHint")
+        if kind == "irreversible":
+            return treated(
+                kind, f"{source} says so" if rule.kind or rule.approve is not None else "it has no undo rule"
+            )
+        if rule.undo:
+            return treated(kind, f"undone by {', '.join(call.tool for call in rule.undo)} ({source})")
+        if not upstream.local:
+            held = rule.model_copy(update={"approve": None, "idempotent": False})
+            return treated("irreversible", "its files are not on this machine", held)
+        return treated(kind, f"its files are kept and restored ({source})")
+
+
+def _parameters(tool: Tool) -> Collection[str] | None:
+    """None if the schema does not list them plainly."""
+    schema = tool.input_schema
+    composed = not {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}.isdisjoint(schema)
+    return None if composed or "properties" not in schema else schema["properties"].keys()
+
+
+def _misfits(tool: Tool, rule: Rule, kind: str, tools: Mapping[str, Tool], files: Files | None) -> Iterator[str]:
+    calls: list[tuple[str, Call]] = [
+        (key, call) for key in ("undo", "state", "undo_needs") for call in getattr(rule, key)
+    ]
+    templates = [(key, getattr(rule, key)) for key in ("read_when", "approve", "happened", "resource", "key")]
+    templates += [(key, [c.args, getattr(c, "select", None), getattr(c, "when", None)]) for key, c in calls]
+    named = [("paths", name) for name in filter(None, [*rule.path_arguments, rule.content])]
+    for key, template in templates:
+        for root, *rest in sorted(expressions.references(template)):
+            if root == "args" and rest:
+                named.append((key, rest[0]))
+            elif root in ("before", "now") and not rule.state:
+                yield f"{key}: it reads `{root}`, but the rule has no `state`."
+    own = _parameters(tool)
+    for key, name in named:
+        if own is not None and name not in own:
+            yield f"{key}: {tool.name} has no argument {name!r}. {nearest(name, own)}"
+    if kind == "step" and not (rule.undo or rule.path_arguments):
+        yield 'kind: a step needs `undo` or `paths`. If it cannot be taken back, write kind = "irreversible".'
+    if kind == "step" and rule.path_arguments and (rule.undo or rule.state):
+        yield "undo: files named by `paths` are restored by the proxy, so the rule takes no `undo` or `state`."
+    if rule.path_arguments and files is None:
+        yield "paths: say which folders the upstream serves, in a [files] table."
+    elif rule.path_arguments and files is not None:
+        calls += [("paths", files.folders_from)] if files.folders_from else []
+        calls += [("paths", Call(tool=files.probe.tool, args={files.probe.argument: 0}))] if files.probe else []
+    for key, call in calls:
+        yield from (f"{key}: {problem}" for problem in _call_misfits(call, tools))
+        hints = tools[call.tool].annotations if call.tool in tools else None
+        if key != "undo" and (call.tool == tool.name or (hints is not None and hints.read_only_hint is False)):
+            yield f"{key}: {call.tool} writes, so it cannot be used to look."
+
+
+def _call_misfits(call: Call, tools: Mapping[str, Tool]) -> Iterator[str]:
+    if call.tool not in tools:
+        yield f"there is no tool {call.tool!r}. {nearest(call.tool, tools)}"
+        return
+    taken = _parameters(tools[call.tool])
+    for name in call.args:
+        if taken is not None and name not in taken:
+            yield f"{call.tool} has no argument {name!r}. {nearest(name, taken)}"
+    for name in tools[call.tool].input_schema.get("required", ()):
+        if name not in call.args:
+            yield f"{call.tool} needs the argument {name!r}."
