@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from sagaflow_mcp.proxy.policy import Policy, Rules, SetupError, UpstreamSpec, load
@@ -71,6 +72,12 @@ def prepare(
         if spec.url and not re.match(r"https?://[^/\s]", spec.url):
             raise SetupError("An upstream's URL must start with http:// or https://.")
     return Setup(name or said.name or derived, said, upstreams, path)
+
+
+def prepare_one(**upstream: Any) -> Setup:
+    """One upstream with no policy, from what a client's entry says: command, env and cwd, or url and headers."""
+    spec = UpstreamSpec(**upstream)
+    return Setup(_derived_name(_label(spec), _address(spec)), Policy(), {_label(spec): spec}, None)
 
 
 def expand(text: str, where: str) -> str:
