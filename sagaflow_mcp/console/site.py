@@ -38,7 +38,7 @@ def _base(request: Request) -> str:
     return str(request.scope["root_path"])
 
 
-def _html(request: Request, template: str, status: int, **context: Any) -> Response:
+def _html(request: Request, template: str, status: int, /, **context: Any) -> Response:
     context = {"who": None, "version": None, "notice": None, "base": _base(request), **context}
     return HTMLResponse(rendering.environment().get_template(template).render(context), status)
 

@@ -1,0 +1,73 @@
+"""`sagaflow-mcp console` as a process."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from tests.console import shop as shop_module
+from tests.console.support import field, http_client
+
+pty = pytest.importorskip("pty", reason="there is no pseudo-terminal on this system")
+
+
+@contextmanager
+def console(journal, *options, stdout=subprocess.PIPE, **variables):
+    environment = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and name != "BROWSER"}
+    command = [sys.executable, "-m", "sagaflow_mcp", "console", "--journal", journal, *options]
+    with subprocess.Popen(
+        command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=environment | variables
+    ) as run:
+        try:
+            yield run
+        finally:
+            run.kill()
+
+
+async def test_with_no_terminal_and_no_browser_it_gives_no_link(shop, journal):
+    with console(journal) as run:
+        out, error = run.communicate(timeout=60)
+    assert (run.returncode, out) == (1, "") and "only to a terminal or a browser" in error
+
+
+async def test_without_a_terminal_only_the_browser_gets_a_link_and_it_works_once(shop, journal, tmp_path):
+    browser, opened = tmp_path / "browser", tmp_path / "opened"
+    browser.write_text(f'#!/bin/sh\necho "$1"\necho "$1" > "{opened}.new" && mv "{opened}.new" "{opened}"\n')
+    browser.chmod(0o700)
+    with console(journal, BROWSER=str(browser)) as run:
+        async with asyncio.timeout(60):
+            while not opened.exists():
+                await asyncio.sleep(0.05)
+        async with http_client() as web:
+            assert [(await web.get(opened.read_text().strip())).status_code for _ in range(2)] == [303, 401]
+        run.send_signal(signal.SIGINT)
+        said = "".join(run.communicate(timeout=60))
+    assert run.returncode == 0 and "http" not in said and "Traceback" not in said
+
+
+async def test_after_the_client_has_quit_it_starts_the_server_and_asks_about_a_missing_variable(tmp_path):
+    journal = str(tmp_path / "journal.db")
+    arguments = [shop_module.__file__, str(tmp_path), journal]
+    server = StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": "staging"})
+    async with Client(server) as agent:
+        await agent.call_tool("send_email", {"to": "a@example.com", "body": "Hi"})
+    ours, theirs = pty.openpty()
+    with console(journal, "--no-open", stdout=theirs) as _, open(ours) as terminal:
+        os.close(theirs)
+        link = re.search(r"http\S+", terminal.readline())[0]
+        async with http_client(follow_redirects=True) as web:
+
+            async def submit(page, verb, *names):
+                action = re.search(rf'action="([^"]+/{verb})"', page.text)[1]
+                return await web.post(page.url.join(action), data={name: field(page, name) for name in names})
+
+            asked = await submit(await web.get(link), "approve", "csrf", "digest")
+            assert "SHOP_URL is missing here" in asked.text and not (tmp_path / "ledger").exists()
+            assert "send_email has run" in (await submit(asked, "continue", "csrf", "agreed")).text
+    assert (tmp_path / "ledger").read_text() == '["email", "a@example.com", "Hi"]\n'
