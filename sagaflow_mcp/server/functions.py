@@ -1,5 +1,8 @@
 """A Python function as the engine runs it, with its arguments and result read as the SDK reads them."""
 
+import copy
+import dataclasses
+import decimal
 import inspect
 import typing
 from collections.abc import Callable
@@ -23,6 +26,7 @@ from sagaflow_mcp.model.values import clip
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"
 _CONTENT = (CallToolResult, Image, Audio, *typing.get_args(ContentBlock))
+_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
 
@@ -48,7 +52,8 @@ class FunctionTool:
         self._fields = {field.alias or name: field for name, field in self._model.model_fields.items()}
         self.parameters = list(tool._to_keywords(dict.fromkeys(self._fields)))
         self.names = dict(zip(self.parameters, self._fields, strict=True))
-        self._invents_defaults = "default_factory" in repr(self._model.__pydantic_core_schema__)
+        schema = repr(self._model.__pydantic_core_schema__)
+        self._identity_differs = "default_factory" in schema or "'decimal'" in schema
         self._call = as_async(tool.fn)
         if kind != "read" and (inspect.isgeneratorfunction(tool.fn) or inspect.isasyncgenfunction(tool.fn)):
             raise UsageError(f"{tool.name} is a generator, so calling it would do nothing. Use return, not yield.")
@@ -83,16 +88,15 @@ class FunctionTool:
                 f"{self.tool.name} did not run: an argument is not JSON ({type(error).__name__}).",
             ) from None
         arguments = Arguments(self.tool._to_keywords(validated), data, secrets=secrets)
-        if data != given and self.action.kind != "read":
-            if self._invents_defaults:
-                chosen = {
-                    name: value
-                    for name, value in validated.items()
-                    if name in given or not _invented(self._fields[name])
-                }
-                arguments.identity = to_json(_without_invented(chosen), secrets)
-            if not self._survives_storage(data):
-                arguments.given = to_json(given, secrets)
+        if self.action.kind == "read":
+            return arguments
+        if self._identity_differs:
+            chosen = {
+                name: value for name, value in validated.items() if name in given or not _invented(self._fields[name])
+            }
+            arguments.identity = to_json(_identity(chosen), secrets)
+        if data != given and not self._survives_storage(data):
+            arguments.given = to_json(given, secrets)
         return arguments
 
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +147,10 @@ class FunctionTool:
         extras = arguments.request
         if extras is None:
             extras = await self._injected_with_no_client(arguments)
-        result = await self._call(**arguments.values, **extras)
+        action, values = self.action, arguments.values
+        if action.retry or action.retry_safe or action.state or action.check:
+            values = copy.deepcopy(values)  # they are needed again, whatever the tool does to them
+        result = await self._call(**values, **extras)
         if isinstance(result, InputRequiredResult):
             raise NeedsInput(result)
         if isinstance(result, CallToolResult) and result.is_error and self.action.kind != "read":
@@ -174,18 +181,22 @@ def _invented(field: Any) -> bool:
     return field.default_factory is not None and field.default_factory not in _EMPTY_FACTORIES
 
 
-def _without_invented(value: Any) -> Any:
-    """A fresh id or time that a default made up would make every retry look like a new call."""
+def _identity(value: Any) -> Any:
+    """Without what would make a retry look new: an id or time that a default made up, or 1.50 for 1.5."""
+    if isinstance(value, decimal.Decimal):
+        return value.normalize(_EXACT)
+    if dataclasses.is_dataclass(value):
+        return {field.name: _identity(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         return {
-            name: _without_invented(item)
+            name: _identity(item)
             for name, item in value
             if name in value.model_fields_set or name not in fields or not _invented(fields[name])
         }
     if isinstance(value, dict):
-        return {key: _without_invented(item) for key, item in value.items()}
-    return [_without_invented(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _identity(item) for key, item in value.items()}
+    return [_identity(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:
