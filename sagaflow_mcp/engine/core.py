@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import current, observing, target, vault
 from sagaflow_mcp.engine.action import Action
-from sagaflow_mcp.engine.clock import Clock
+from sagaflow_mcp.engine.clock import Clock, ServerClock
 from sagaflow_mcp.engine.observing import Observer, logger
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.journal.driver import Driver
-from sagaflow_mcp.journal.journal import Journal
+from sagaflow_mcp.journal.driver import AnyDriver, SharedDriver
+from sagaflow_mcp.journal.journal import Journal, acting_for
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
@@ -61,10 +61,12 @@ async def _no_worker(run: Run) -> None:
 
 
 class Engine:
-    def __init__(self, driver: Driver, config: Config) -> None:
+    def __init__(self, driver: AnyDriver, config: Config) -> None:
         self.config, self.limits, self.clock = config, config.limits, config.clock
         self.server = config.server
-        self.journal = Journal(driver, now=config.clock.now, wait=config.limits.wait)
+        if isinstance(driver, SharedDriver) and type(config.clock) is Clock:
+            self.clock = ServerClock(driver.now)
+        self.journal = Journal(driver, now=self.clock.now, wait=config.limits.wait)
         self.journal.on_moved = self._on_moved
         self.actions: dict[str, Action] = {}
         self.lifespan: Any = None
@@ -117,6 +119,8 @@ class Engine:
 
     async def ready(self) -> None:
         """Be able to run tools too: hold a place among the journal's owners."""
+        if self.journal.shared and self._registered and self.journal.shared.owners.is_gone(self.owner):
+            self._registered = False  # the lease was lost, so go on as a new owner
         if self._registered and self._loop is asyncio.get_running_loop():
             return
         await self.unlock()
@@ -178,6 +182,8 @@ class Engine:
         """A task that no caller's cancellation reaches, outside any step or saga body."""
         context = contextvars.copy_context()
         context.run(current.frame.set, None)
+        if self.journal.shared:
+            context.run(acting_for.set, self.owner.id)
         task = asyncio.get_running_loop().create_task(work, context=context)
         self.tasks.add(task)
         task.add_done_callback(self._forget)
@@ -222,6 +228,10 @@ class Engine:
     def context(self) -> Any:
         bindings = current.scope.get().bindings
         return current.Bindings(self.lifespan, bindings) if bindings else self.lifespan
+
+    async def still_holds(self, step: Step) -> bool:
+        """False once a step in flight was taken from this process, which only a lost lease does."""
+        return self.journal.shared is None or (await self.step(step.id)).owner == step.owner
 
     def is_mine(self, row: Step | Run) -> bool:
         """Whether this server, under this target, may act on it."""

@@ -53,7 +53,7 @@ async def perform(work: Work, step: Step, *, in_doubt: bool = False) -> Outcome:
             if action.kind == "read":
                 outcome.status, in_doubt = "failed", False
             elif in_doubt:
-                await ask_provider(work, outcome)
+                await ask_provider(work, step, outcome)
                 in_doubt = outcome.status == "unknown"
             if outcome.error is None or not await _again(work, step, outcome, len(attempts)):
                 break
@@ -82,7 +82,7 @@ async def _again(work: Work, step: Step, outcome: Outcome, made: int) -> bool:
     left = await work.try_state() if in_doubt else None
     await engine.clock.sleep(retry.pause(made, engine.config.chance.random()))
     try:
-        if not (await engine.run(step.run_id)).goes_forward:
+        if not (await engine.run(step.run_id)).goes_forward or not await engine.still_holds(step):
             return False
     except JournalError:  # the attempts so far must still be recorded
         return False
@@ -96,7 +96,7 @@ def key_is_honoured(work: Work, step: Step) -> bool:
     return work.action.retry_safe and work.engine.clock.now() - first_sent <= work.engine.limits.provider_key_window
 
 
-async def ask_provider(work: Work, outcome: Outcome) -> None:
+async def ask_provider(work: Work, step: Step, outcome: Outcome) -> None:
     """Settle an unknown outcome with `check`, if there is one and it can tell."""
     if work.action.check is None:
         return
@@ -104,7 +104,8 @@ async def ask_provider(work: Work, outcome: Outcome) -> None:
         outcome.value = await work.call(work.action.check, work.arguments)
         outcome.status, outcome.error = "completed", None
     except Exception as error:
-        if work.action.is_refusal(error):
+        # A replica that lost its lease may still be about to send it.
+        if work.action.is_refusal(error) and not step.detail.get("lease_lost"):
             outcome.status, outcome.error = "failed", outcome.error or error
 
 
@@ -148,6 +149,7 @@ def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool) 
             late = latest.status == "failed"
             return tx.move_step(latest, "failed", detail_json=latest.detail_with(note=note)) if late else latest
         moved = _move(tx, latest, outcome, told)
+        closing.refresh(tx, tx.run(step.run_id))
     if moved.is_write and moved.status in ("completed", "unknown"):
         tx.note_write(moved)
     return moved

@@ -48,7 +48,7 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
             raise
         now = await work.try_state()
         outcome = effects.Outcome()
-        await effects.ask_provider(work, outcome)
+        await effects.ask_provider(work, step, outcome)
         # Someone may have edited since. Taking their edit for ours would let an undo overwrite it.
         untouched = now is not None and (now.same(left) or now.same(work.before))
         if not paused and _runs_again(work, step, run, outcome, untouched or (asked and latest and not action.state)):
@@ -73,4 +73,5 @@ def _runs_again(work: Work, step: Step, run: Run, outcome: effects.Outcome, unmo
         return awaited and run.goes_forward and step.detail.get("interrupted", False)
     if step.kind == "irreversible" and not run.goes_forward:
         return False
-    return effects.key_is_honoured(work, step) or (work.action.idempotent and unmoved)
+    repeatable = work.action.idempotent and unmoved and not step.detail.get("lease_lost")
+    return effects.key_is_honoured(work, step) or repeatable

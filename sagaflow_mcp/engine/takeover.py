@@ -7,6 +7,7 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Owner, Run
 
 _DIED = "the process that was running it ended before it could record the outcome"
+_CUT_OFF = "the replica that was running it lost its lease before it could record the outcome"
 
 
 async def reap(engine: Engine, only: str | None = None) -> bool:
@@ -18,25 +19,28 @@ async def reap(engine: Engine, only: str | None = None) -> bool:
         if only in (None, owner.id) and owners.is_gone(owner)
     ]
     for owner in gone:
-        await release(engine, owner)
+        await release(engine, owner, lease_lost=engine.journal.shared is not None)
     return bool(gone)
 
 
-async def release(engine: Engine, owner: Owner) -> None:
-    await engine.journal.write(lambda tx: _free(tx, owner, engine.limits.recovery_attempts), sync=False)
+async def release(engine: Engine, owner: Owner, *, lease_lost: bool = False) -> None:
+    await engine.journal.write(lambda tx: _free(tx, owner, engine.limits.recovery_attempts, lease_lost), sync=False)
     engine.journal.driver.owners.release(owner)
 
 
-def _free(tx: Transaction, owner: Owner, attempts: int) -> None:
+def _free(tx: Transaction, owner: Owner, attempts: int, lease_lost: bool) -> None:
+    why = _CUT_OFF if lease_lost else _DIED
     if not tx.remove_owner(owner.id):
         return
     for step in tx.read(queries.steps_owned_by(owner.id)):
+        if lease_lost:
+            step = step._replace(detail_json=step.detail_with(lease_lost=True))
         if step.status == "undoing":
             undo = step.detail["undo"]
-            undo["trouble"], undo["reason"] = "interrupted", f"its undo may or may not have happened: {_DIED}"
+            undo["trouble"], undo["reason"] = "interrupted", f"its undo may or may not have happened: {why}"
             tx.move_step(step, "undo_failed", owner=None, detail_json=step.detail_with(undo=undo))
         else:
-            detail = step.detail_with(error=_DIED, interrupted=True)
+            detail = step.detail_with(error=why, interrupted=True)
             tx.move_step(step, "unknown", owner=None, detail_json=detail)
         closing.wake(tx, tx.run(step.run_id))
     for run in tx.read(queries.runs_owned_by(owner)):

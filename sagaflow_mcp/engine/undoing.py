@@ -95,6 +95,7 @@ class Reversal:
         if now is not None and self._changed_state and now.same(self.work.before):
             return "undone"
         ran = any(one["outcome"] == "undone" for one in self.undo["attempts"])  # so `state` may only be lagging
+        ran = ran or step.detail.get("lease_lost", False)  # or it may yet run
         not_undone = not ran and now is not None and self._changed_state and now.same(self.after)
         if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
@@ -147,7 +148,7 @@ class Reversal:
             if safe and retry.allows_another(work.context.attempt):
                 await engine.clock.sleep(retry.pause(work.context.attempt, engine.config.chance.random()))
                 work.context.attempt += 1
-                if now is None or now.same(await work.try_state()):
+                if (now is None or now.same(await work.try_state())) and await engine.still_holds(self.step):
                     continue
             if in_doubt:
                 return await self._end("undo_failed", "unknown", self._in_doubt(said))
@@ -180,7 +181,7 @@ class Reversal:
             tx.keep_blobs(step.id, undo.get("found"))
             if ran:
                 tx.note_write(step)
-            detail = step.detail_with(undo={**undo, "at": tx.now})
+            detail = latest.detail_with(undo={**undo, "at": tx.now})
             owner = engine.owner.id if status == "undoing" else None
             told_at = None if status == "undone" else step.told_at
             return tx.move_step(latest, status, owner=owner, told_at=told_at, detail_json=detail)

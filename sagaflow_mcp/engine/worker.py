@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from sagaflow_mcp.engine import current, outbox, reads, runs, takeover, undo_requests
+from sagaflow_mcp.engine import current, outbox, reads, runs, takeover, temporal, undo_requests
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.observing import logger
 from sagaflow_mcp.journal import queries
@@ -29,10 +29,15 @@ class Worker:
         self._commits_seen = self._commits_indexed = 0
         self._sink_pause = TICK_SECONDS
         engine.actions[undo_requests.UNDO_TOOL] = undo_requests.undo_action(engine)
-        engine.wake, engine.on_ready, engine.on_closing = self._drive_here, self.start, self._leave
+        self._temporal = temporal.if_configured(engine)
+        self._due = asyncio.Event()
+        engine.wake, engine.on_ready, engine.on_closing = self._wake, self.start, self._leave
 
-    async def _drive_here(self, run: Run) -> None:
-        runs.drive(self.engine, run.id)
+    async def _wake(self, run: Run) -> None:
+        if self._temporal is not None and run.kind == "durable":
+            self._temporal.wake(run)
+        else:
+            runs.drive(self.engine, run.id)
 
     async def begin(self) -> None:
         """Start, having first taken up whatever dead processes left. A journal that is away is not fatal."""
@@ -50,6 +55,9 @@ class Worker:
         context.run(current.frame.set, None)
         context.run(current.scope.set, current.Scope(bindings=current.scope.get().bindings))
         chores = [self._take_up_work, self._index, *([self._deliver] if self.sink else [])]
+        chores += [self._temporal.serve] if self._temporal else []
+        self._due = asyncio.Event()
+        self.engine.journal.on_due = self._due.set
         loop = asyncio.get_running_loop()
         self._tasks = [loop.create_task(self._repeat(chore), context=context.copy()) for chore in chores]
         self._tasks.append(loop.create_task(self._repeat(self._reap), context=context))
@@ -93,7 +101,16 @@ class Worker:
             except Exception:
                 logger.exception("Background work failed")
                 pause = _REAP_SECONDS
-            await asyncio.sleep(pause)
+            await (self._until_due(pause) if chore == self._take_up_work else asyncio.sleep(pause))
+
+    async def _until_due(self, seconds: float) -> None:
+        """Another replica's notification cuts the pause short."""
+        timer = asyncio.get_running_loop().call_later(seconds, self._due.set)
+        try:
+            await self._due.wait()
+        finally:
+            timer.cancel()
+            self._due.clear()
 
     async def _take_up_work(self) -> float:
         engine = self.engine

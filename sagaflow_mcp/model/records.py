@@ -89,6 +89,7 @@ class StepDetail(TypedDict, total=False):
     attempts: list[Attempt]
     settles: int
     interrupted: bool
+    lease_lost: bool  # its process may be alive, and may yet send it or its undo
     note: str
     repeat_of: str
     given: str  # the arguments as sent, kept when validating the stored ones would change them
