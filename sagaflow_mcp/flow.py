@@ -287,9 +287,17 @@ class SagaFlow:
         arguments: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Approve a proposal, with other `arguments` if given. Returns the step after it has run, if it can."""
-        edited = None if arguments is None else to_json(dict(arguments), set())
+        secrets: set[str] = set()
+        edited = None if arguments is None else to_json(dict(arguments), secrets)
         step = await decisions.approve(
-            self.engine, step_id, by=by, reason=reason, shown=digest, arguments=edited, tenant=self._tenant
+            self.engine,
+            step_id,
+            by=by,
+            reason=reason,
+            shown=digest,
+            arguments=edited,
+            tenant=self._tenant,
+            secrets=secrets,
         )
         return await history.show(self.engine, await decisions.carried_out(self.engine, step))
 
@@ -304,8 +312,11 @@ class SagaFlow:
         self, step_id: str, *, applied: bool, by: str, result: Any = decisions.NO_RESULT
     ) -> dict[str, Any]:
         """Say whether a step with an unknown outcome, or its failed undo, happened."""
-        data = result if result is decisions.NO_RESULT else to_json(result, set())
-        step = await decisions.resolve(self.engine, step_id, applied=applied, by=by, result=data, tenant=self._tenant)
+        secrets: set[str] = set()
+        data = result if result is decisions.NO_RESULT else to_json(result, secrets)
+        step = await decisions.resolve(
+            self.engine, step_id, applied=applied, by=by, result=data, tenant=self._tenant, secrets=secrets
+        )
         return await history.show(self.engine, await decisions.carried_out(self.engine, step))
 
     async def undo(
@@ -323,7 +334,9 @@ class SagaFlow:
 
     async def signal(self, run_id: str, name: str, payload: Any = None) -> None:
         """Answer a durable run's `wait_for_event(name)`, now or when it gets there."""
-        await decisions.signal(self.engine, run_id, name, to_json(payload, set()), tenant=self._tenant)
+        secrets: set[str] = set()
+        data = to_json(payload, secrets)
+        await decisions.signal(self.engine, run_id, name, data, tenant=self._tenant, secrets=secrets)
 
     async def replay(self, run_id: str) -> Handle[Any]:
         """Run a closed durable saga again, as a new run linked to it."""

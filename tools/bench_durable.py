@@ -70,13 +70,12 @@ async def measure(journal: Path, sleeping: int, due: int, rounds: int) -> bool:
             await put_to_sleep(due, HOUR)
             woke.clear()
             clock.skipped += HOUR
-            fell_due = time.perf_counter()
+            fell_due, cpu = time.perf_counter(), time.process_time()
             while len(woke) < due:
                 await asyncio.sleep(0.01)
             delays.append(woke[-1] - fell_due)
-            print(
-                f"{due:,} due runs: the first is past its sleep in {woke[0] - fell_due:.2f} s, all in {delays[-1]:.2f} s"
-            )
+            cpu = time.process_time() - cpu
+            print(f"{due:,} due runs are all past their sleep in {delays[-1]:.2f} s ({cpu:.2f} s of CPU)")
             await at_rest()
     return added < MEGABYTES_MAX and statistics.median(delays) < SECONDS_MAX
 

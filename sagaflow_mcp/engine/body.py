@@ -51,6 +51,7 @@ class Body:
         self.never_finished: list[str] = []
         self.announcing: list[Step] = []
         self.nested_announcements: list[Announcement] = []
+        self.secrets: set[str] = set()  # one set for the whole run: its steps hand secrets to each other
         self.has_proposals = False
         self.ended = False
         # Once set, the run cannot complete, whatever the body catches.
@@ -88,8 +89,13 @@ class Body:
         self.going[slot.seq] = slot
         return slot
 
+    def _work(self, action: Action, arguments: Arguments) -> Work:
+        self.secrets |= arguments.secrets
+        arguments.secrets = self.secrets
+        return Work(self.engine, action, arguments, self.run.tenant, self.run.actor)
+
     async def step(self, action: Action, arguments: Arguments, prefix: str) -> Any:
-        work = Work(self.engine, action, arguments, self.run.tenant, self.run.actor)
+        work = self._work(action, arguments)
         if action.kind == "read" and not self.durable and action.origin is None:
             return await reads.read(work, self.run.id)
         slot = self.next_slot(prefix + action.name)
@@ -243,7 +249,7 @@ class Body:
         inside = f"{self.label(prefix + saga.name)}/"
         token = current.frame.set(Place(self, inside))
         try:
-            work = Work(self.engine, saga, arguments, self.run.tenant, self.run.actor)
+            work = self._work(saga, arguments)
             outcome = await self.outcome_of(work, await saga.run(arguments))
         except (Exception, asyncio.CancelledError) as error:
             # Half a saga must not stand in a run that completes, whatever the body around it catches.
@@ -278,6 +284,7 @@ class Body:
 
     async def play(self, arguments: Arguments) -> Any:
         """Run the body. It fails if it returns with a step still going."""
+        self.secrets = arguments.secrets
         token = current.frame.set(Place(self, ""))
         try:
             value = await self.saga.run(arguments)

@@ -14,7 +14,7 @@ from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.jsonable import TypedCodec, first_parameter_type, hints, to_json
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.errors import UsageError
+from sagaflow_mcp.model.errors import Refused, UsageError
 from sagaflow_mcp.model.settings import Retry
 
 Function = Callable[..., Any]
@@ -266,6 +266,8 @@ def ad_hoc(
         paths = {option: hooks.path_to(hook, namespace) for option, hook in needed.items() if hook}
         if not paths.get("check", True):
             del paths["check"]
+        if paths and isinstance(returns, type) and (path := hooks.path_to(returns, namespace)):
+            paths["returns"] = path
         kept: dict[str, Any] = {"undo_retry_safe": True} if action.undo_retry_safe else {}
         if action.undo_retry is not None:
             kept["undo_retry"] = dataclasses.asdict(action.undo_retry)
@@ -279,12 +281,12 @@ def recovered(name: str, found: dict[str, Function], options: Any) -> Action:
     """As much of an ad hoc step as another process can find again: it can check and undo, never run."""
 
     async def lost(_: Arguments) -> None:
-        raise UsageError(f"{name} cannot be run again outside its saga.")
+        raise Refused(f"{name} can be run only by the process that ran its saga's body")
 
     undo = found.pop("undo", None)
     if "undo_retry" in options:
         options = {**options, "undo_retry": Retry(**options["undo_retry"])}
-    action = Action(name=name, kind="step", run=lost, results=_LazyCodec(None, None, undo))
+    action = Action(name=name, kind="step", run=lost, results=_LazyCodec(found.pop("returns", None), None, undo))
     return configure(action, (), undo, StepOptions(**found, **options))  # type: ignore[typeddict-item]
 
 

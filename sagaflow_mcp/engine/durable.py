@@ -9,7 +9,7 @@ from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.body import Body, Slot
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.jsonable import revive
-from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.engine.work import Work, secrets_in
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError, Refused, SagaFlowError, UsageError
@@ -259,6 +259,7 @@ class DurableBody(Body):
         error: Exception
         if step.result is not None and "note" not in detail:
             data = await self.engine.value(step.result)
+            self.secrets |= await secrets_in(self.engine, step.result)
             try:
                 value = action.results.load(data) if action else revive(data)
             except ValueError:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from sagaflow_mcp.engine.action import Codec
+from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.values import canonical
 
 _BYTES = "$sagaflow:bytes"
@@ -31,7 +32,11 @@ def to_json(value: Any, secrets: set[str]) -> Any:
         return sorted((to_json(item, secrets) for item in value), key=canonical)
     if isinstance(value, SecretStr | SecretBytes | Secret):
         revealed = to_json(value.get_secret_value(), secrets)
-        secrets.add(revealed[_BYTES] if isinstance(value, SecretBytes) else str(revealed))
+        secrets.update([revealed] if isinstance(revealed, str) else masking.leaves(revealed))
+        if isinstance(value, SecretBytes):
+            secrets.add(value.get_secret_value().decode(errors="replace"))
+        elif isinstance(revealed, int | float):
+            secrets.add(str(revealed))
         secrets.discard("")
         return revealed
     if isinstance(value, bytes):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sagaflow_mcp.model.display import visible
+
 
 def as_text(run: Mapping[str, Any]) -> str:
     lines = [f"{run.get('goal') or run.get('name')} (run {run['run_id']}): {run['status']}"]
@@ -12,7 +14,7 @@ def as_text(run: Mapping[str, Any]) -> str:
     ]
     lines += [f"  {label}: {run[label]}" for label in ("cause", "flag") if label in run]
     lines += [f"  standing: {one['step_id']}: {one['reason']}" for one in run.get("standing", ())]
-    return "\n".join(lines)
+    return "\n".join(map(visible, lines))
 
 
 def as_mermaid(run: Mapping[str, Any]) -> str:

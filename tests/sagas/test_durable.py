@@ -1,13 +1,15 @@
 """Durable sagas: waiting, restarts and people. A number is that of the sagaflow-js behaviour covered."""
 
 import asyncio
+import gc
 from datetime import timedelta
 
 import pytest
 from mcp import Client
 
 from sagaflow_mcp import Refused, Retry, SagaFlowError, UsageError, sleep, step, wait_for_event
-from tests.sagas.kit import failure, parked, proposal, run_where, trail
+from sagaflow_mcp.engine.durable import DurableBody
+from tests.sagas.kit import failure, parked, proposal, run_where, trail, until
 
 
 @pytest.fixture
@@ -57,8 +59,10 @@ async def test_a_waiting_run_holds_no_task_and_no_closure(serve):
     async with flow:
         for handle in await order.start_all({"last": str(number)} for number in range(5)):
             await parked(flow, handle.run_id)
-        await flow.engine.close()
-        assert not flow.engine.tasks and not flow.engine.closures
+        await until(lambda: not flow.engine.tasks)
+        gc.collect()
+        assert not flow.engine.closures
+        assert not [body for body in gc.get_objects() if type(body) is DurableBody and body.engine is flow.engine]
 
 
 @pytest.mark.parametrize("how", ["fail", "cancel", "undo when complete"])

@@ -299,6 +299,7 @@ async def test_a_later_process_finds_a_named_undo_and_reports_a_closure_as_stand
         @flow.saga
         async def order() -> None:
             await step("named", lambda: Room(7), undo=release)
+            await step("typed", lambda: Room(9), undo=released.append, returns=Room)
             await step("closure", lambda: Room(8), undo=lambda room: released.append(room))
 
         return flow, order
@@ -308,8 +309,8 @@ async def test_a_later_process_finds_a_named_undo_and_reports_a_closure_as_stand
         run_id = (await order.attempt()).run_id
     async with serve()[0] as flow:
         report = await flow.undo(run_id)
-    assert released == [Room(7)]
-    assert report["undone"] == [f"{run_id}-1"] and "closure" in report["standing"][0]["reason"]
+    assert released == [Room(9), Room(7)]
+    assert report["undone"] == [f"{run_id}-2", f"{run_id}-1"] and "closure" in report["standing"][0]["reason"]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
 """`schema`: the journal's DDL, for people who run their own migration tool."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import fail
+
+
+class Dialect(StrEnum):
+    SQLITE = "sqlite"
+    POSTGRES = "postgres"
 
 
 def register(app: typer.Typer) -> None:
@@ -16,6 +22,7 @@ def schema(
         str,
         typer.Option("--table-prefix", "--prefix", envvar="SAGAFLOW_TABLE_PREFIX", help="What table names start with."),
     ] = "saga_",
+    dialect: Annotated[Dialect, typer.Option(help="The database that it is for.")] = Dialect.SQLITE,
     since: Annotated[int, typer.Option(min=0, help="The version that the database has. Only later ones print.")] = 0,
 ) -> None:
     """Print the SQL that makes the journal's tables."""
@@ -23,7 +30,7 @@ def schema(
     from sagaflow_mcp.model.errors import UsageError
 
     try:
-        scripts = migrations(table_prefix)
+        scripts = migrations(table_prefix, dialect)
     except UsageError as error:
         fail(str(error), 2)
     if since > len(scripts):

@@ -1,11 +1,10 @@
 """`signal`: a person sends an event to a durable saga."""
 
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import JournalOption, confirm, fail, with_engine
+from sagaflow_mcp.cli.common import JournalOption, fail, insist, parse_json, say, with_engine
 
 if TYPE_CHECKING:
     from sagaflow_mcp.engine.core import Engine
@@ -29,25 +28,21 @@ def signal(
     from sagaflow_mcp.model.records import Run
     from sagaflow_mcp.model.values import readable
 
-    try:
-        value = json.loads(payload)
-    except (ValueError, RecursionError) as error:
-        fail(f"The payload is not JSON ({error}). Text needs its own quotes, as in '\"paid\"'. Nothing was sent.", 2)
+    value = parse_json(payload, "The payload")
 
     async def describe(engine: "Engine") -> tuple[Run, list[str]]:
         run = await history.find(engine, run_id, None)
         if not isinstance(run, Run) or run.kind != "durable":
-            fail(f"{visible(run_id)} is not the run of a durable saga, so it takes no events.")
+            fail(f"{run_id} is not the run of a durable saga, so it takes no events.")
         if not run.goes_forward:
             raise runs.closed_error(run)
         steps = await engine.journal.read(queries.unsettled_steps_of(run.id))
         return run, [step.name for step in steps if step.tool == "wait_for_event"]
 
     run, awaited = with_engine(journal, describe)
-    print(visible(f"{run.name} (run {run.id}, server {run.server}, tenant {run.tenant})"))
-    print(visible(f"  waiting for: {', '.join(awaited) or 'no event at present'}"))
-    print(visible(f"  payload: {readable(masking.mask(value)[0])}"))
-    if not confirm(f"Send the event {visible(name)}?"):
-        fail("Nothing was sent.")
+    say(f"{run.name} (run {run.id}, server {run.server}, tenant {run.tenant})", bold=True)
+    say(f"  waiting for: {', '.join(awaited) or 'no event at present'}")
+    say(f"  payload: {readable(masking.mask(value)[0])}")
+    insist(f"Send the event {visible(name)}?")
     with_engine(journal, lambda engine: decisions.signal(engine, run.id, name, value))
-    print(visible(f"Sent. The run takes it when it waits for {name} and server {run.server} is running."))
+    say(f"Sent. The run takes it when it waits for {name} and server {run.server} is running.")
