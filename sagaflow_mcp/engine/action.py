@@ -76,6 +76,8 @@ class Action:
     origin: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # how to find it in such a namespace
 
     def is_refusal(self, error: BaseException) -> bool:
+        if type(error) is TimeoutError:  # it is an OSError, which a tool may well list
+            return False
         if isinstance(error, (Refused, *self.refusals)):
             return True
         return self.also_refusal is not None and self.also_refusal(error)

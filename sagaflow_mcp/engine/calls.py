@@ -121,7 +121,9 @@ class _Call:
             if verdict == "wait":
                 if (answer := await self._wait_for(step)) is not None:
                     return answer
-                if step.status == "started":
+                # A saga that was undone because its process died gave no answer to share.
+                cut_off = step.kind == "saga" and "crashes" in (await engine.run(step.run_id)).detail
+                if step.status == "started" and not cut_off:
                     claim.overlapped.add(step.id)
             elif verdict == "settle" and step.id not in tried_to_settle and step.status == "unknown":
                 tried_to_settle.add(step.id)
@@ -139,7 +141,7 @@ class _Call:
         key = await self.engine.journal.read(queries.key(claim.identity)) if claim.identity else None
         step = await self.engine.journal.read(queries.step(key.step_id)) if key else None
         if not claim.waited:
-            claim.waited, claim.seen_first = True, step.id if step else None
+            claim.waited, claim.seen_up_to = True, step.position if step else 0
         if step is not None and step.status == "started":
             claim.overlapped.add(step.id)
 

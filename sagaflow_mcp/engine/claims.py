@@ -40,7 +40,7 @@ class Claim:
         action, vault = work.action, work.engine.vault
         scope = (work.engine.server, work.context.tenant)
         self.overlapped: set[str] = set()
-        self.seen_first: str | None = None  # the latest identical step when it began to wait for a turn
+        self.seen_up_to = 0  # the position of the latest identical step when it began to wait for a turn
         self.waited = False
         given = options.program_key or options.key
         self.key = vault.hash("key", *scope, given) if given else None
@@ -96,14 +96,44 @@ class Claim:
         return run
 
     def _holder(self, tx: Transaction, key_hash: str) -> tuple[Key, Step] | None:
+        """The latest step under a key that counts: one that came to nothing hides no earlier one."""
         key = tx.read(queries.key(key_hash))
         step = tx.read(queries.step(key.step_id)) if key else None
         if key is None or step is None:
             return None
-        return key, proposals.expire(tx, step) if proposals.is_overdue(step, tx.now) else step
+        if proposals.is_overdue(step, tx.now):
+            step = proposals.expire(tx, step)
+        while step.status in WITHOUT_EFFECT and (followed := step.detail.get("follows", {}).get(key_hash)):
+            if key.digest == self.digest and (self._is_vetoed(tx, step) or self._shares_failure(step)):
+                break
+            if (earlier := tx.read(queries.step(followed))) is None:
+                break
+            step = earlier
+        return key, step
 
-    def _by_key(self, tx: Transaction) -> tuple[Verdict, Step] | None:
-        held = self._holder(tx, self.key) if self.key else None
+    def _is_vetoed(self, tx: Transaction, step: Step) -> bool:
+        return repeats.is_vetoed(Repeat(earlier=step, now=tx.now), self.work.engine.limits)
+
+    def _overlaps(self, step: Step) -> bool:
+        if step.status == "failed" and step.detail.get("interrupted"):
+            return False  # a crash is no answer to share: this call is the retry that does it
+        return step.id in self.overlapped or (self.waited and step.position > self.seen_up_to)
+
+    def _shares_failure(self, step: Step) -> bool:
+        return step.status == "failed" and self._overlaps(step)
+
+    def _followed(self, tx: Transaction) -> dict[str, str]:
+        """The steps that a new one takes its keys from, where they still count."""
+        followed = {}
+        for key_hash in filter(None, (self.identity, self.key)):
+            if held := self._holder(tx, key_hash):
+                key, step = held
+                if key.digest == self.digest and (step.status not in WITHOUT_EFFECT or self._is_vetoed(tx, step)):
+                    followed[key_hash] = step.id
+        return followed
+
+    def _repeat_under(self, tx: Transaction, key_hash: str | None) -> Repeat | None:
+        held = self._holder(tx, key_hash) if key_hash else None
         if held is None:
             return None
         key, earlier = held
@@ -111,7 +141,12 @@ class Claim:
             if earlier.status in WITHOUT_EFFECT:
                 return None
             raise answers.key_conflict(earlier)
-        repeat = self._compare(tx, earlier)
+        return self._compare(tx, earlier)
+
+    def _by_key(self, tx: Transaction) -> tuple[Verdict, Step] | None:
+        if (repeat := self._repeat_under(tx, self.key)) is None:
+            return None
+        earlier = repeat.earlier
         # With the very same key, a program means "the same call" whatever saga is since closed.
         if repeat.other_run and self.options.run_id is None and tx.run(earlier.run_id).status == "completed":
             repeat.other_run = False
@@ -121,37 +156,19 @@ class Claim:
         return None if verdict is None else (verdict, earlier)
 
     def _by_identity(self, tx: Transaction) -> tuple[Verdict, Step] | None:
-        if not self.identity or (self.options.program_key and not self.has_business_key):
+        if self.options.program_key and not self.has_business_key:
             return None
-        held = self._holder(tx, self.identity)
-        if held is None:
-            return None
-        key, earlier = held
-        limits = self.work.engine.limits
-        repeat = self._compare(tx, earlier)
-        # A deliberate repeat that came to nothing leaves the step that it repeated as the latest.
-        while earlier.status in WITHOUT_EFFECT and not (repeats.is_vetoed(repeat, limits) or repeat.overlapped):
-            repeated = tx.read(queries.step(earlier.detail.get("repeat_of", "")))
-            if repeated is None or repeated.status in WITHOUT_EFFECT:
-                break
-            earlier, repeat = repeated, self._compare(tx, repeated)
-        if key.digest != self.digest:
-            if earlier.status in WITHOUT_EFFECT:
-                return None
-            raise answers.key_conflict(earlier)
-        return repeats.by_identity(repeat, limits), earlier
+        repeat = self._repeat_under(tx, self.identity)
+        return None if repeat is None else (repeats.by_identity(repeat, self.work.engine.limits), repeat.earlier)
 
     def _compare(self, tx: Transaction, earlier: Step) -> Repeat:
         work, joined = self.work, self.options.run_id
         in_a_saga = earlier.kind != "saga" and tx.run(earlier.run_id).kind != "call"
-        overlapped = earlier.id in self.overlapped or (self.waited and earlier.id != self.seen_first)
-        if earlier.status == "failed" and earlier.detail.get("interrupted"):
-            overlapped = False  # a crash is no answer to share: this call is the retry that does it
         return Repeat(
             earlier=earlier,
             now=tx.now,
             named=self.options.repeat_of == earlier.id,
-            overlapped=overlapped,
+            overlapped=self._overlaps(earlier),
             other_run=joined != (earlier.run_id if in_a_saga else None),
             other_target=not work.engine.is_mine(earlier),
             business_key=self.has_business_key,
@@ -200,6 +217,9 @@ class Claim:
             if owner or wake_at or self.options.parent_id:
                 run = run._replace(owner=owner, wake_at=wake_at, parent_id=self.options.parent_id)
             tx.add_run(run)
+        self.intent.detail.pop("follows", None)
+        if follows := self._followed(tx):
+            self.intent.detail["follows"] = follows
         step = intents.add(tx, self.intent, run, seq, why)
         if self.identity:
             tx.put_key(Key(self.identity, step.id, self.digest, int(self.has_business_key)))

@@ -92,6 +92,7 @@ class StepDetail(TypedDict, total=False):
     lease_lost: bool  # its process may be alive, and may yet send it or its undo
     note: str
     repeat_of: str
+    follows: dict[str, str]  # by a key's hash: the step that held it before, and counts again if this one does not
     given: str  # the arguments as sent, kept when validating the stored ones would change them
     proposal: Proposal
     decision: Decision
