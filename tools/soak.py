@@ -1,18 +1,25 @@
-"""A long run of guarded calls in one process: memory must stay flat and the write-ahead log bounded.
+"""A long run of guarded calls: memory stays flat and the WAL bounded. Then, how soon an idle server exits.
 
-python tools/soak.py [--calls 1000000]
+python tools/soak.py [--calls 1000000]    (--calls 0 times only the exits)
 """
 
 import argparse
 import asyncio
+import json
+import socket
+import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from mcp import Client
+from mcp.types import CallToolResult
 
 from sagaflow_mcp import Refused, SagaFlow, SagaFlowError
 
@@ -22,6 +29,7 @@ IN_FLIGHT = 32
 # At a million calls, a leak of ten bytes a call would pass this.
 GROWTH_BYTES_MAX = 8 * MIB
 WAL_BYTES_MAX = 32 * MIB
+EXIT_SECONDS_MAX = 1.0
 
 
 @dataclass
@@ -120,13 +128,93 @@ async def soak(journal: Path, calls: int, tell: Callable[[Sample], None]) -> tup
     return samples, problems
 
 
+def serve(journal: Path, port: int) -> None:
+    flow = Shop(journal).flow
+    flow.run("streamable-http", host="127.0.0.1", port=port) if port else flow.run()
+
+
+def start_server(journal: Path, port: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, __file__, "--serve", str(journal), str(port)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def seconds_to_exit(server: subprocess.Popen[bytes], end: Callable[[], None]) -> float:
+    started = time.monotonic()
+    end()
+    try:
+        server.wait(30)
+    except subprocess.TimeoutExpired:
+        return float("inf")
+    return time.monotonic() - started
+
+
+def stdio_exit(journal: Path, *, by_signal: bool) -> float:
+    """After one write, so that the journal is open and the background work is going."""
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "soak", "version": "1"}}
+    charge = {"name": "charge", "arguments": {"invoice": time.time_ns(), "cents": 5}}
+    messages: list[dict[str, object]] = [
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": charge},
+    ]
+    with start_server(journal, 0) as server:
+        assert server.stdin is not None and server.stdout is not None
+        try:
+            for message in messages:
+                server.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+                server.stdin.flush()
+                if "id" in message:
+                    answer = json.loads(server.stdout.readline())["result"]
+            assert not CallToolResult.model_validate(answer).is_error, answer
+            return seconds_to_exit(server, server.terminate if by_signal else server.stdin.close)
+        finally:
+            server.kill()
+
+
+async def http_exit(journal: Path, mode: str) -> float:
+    """With a client still connected. Under the older protocol it holds a stream open."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    seconds = float("inf")
+    with start_server(journal, port) as server:
+        try:
+            sockets = psutil.Process(server.pid).net_connections
+            while server.poll() is None and not any(one.status == psutil.CONN_LISTEN for one in sockets()):
+                await asyncio.sleep(0.05)
+            with suppress(ExceptionGroup):  # the client's goodbye finds nobody there
+                async with Client(f"http://127.0.0.1:{port}/mcp", mode=mode) as client:
+                    assert not (await client.call_tool("charge", {"invoice": time.time_ns(), "cents": 5})).is_error
+                    seconds = await asyncio.to_thread(seconds_to_exit, server, server.terminate)
+        finally:
+            server.kill()
+    return seconds
+
+
+def exits(journal: Path) -> dict[str, float]:
+    return {
+        "stdio, stdin closed": stdio_exit(journal, by_signal=False),
+        "stdio, SIGTERM": stdio_exit(journal, by_signal=True),
+        "HTTP, SIGTERM": asyncio.run(http_exit(journal, "auto")),
+        "HTTP with an open stream, SIGTERM": asyncio.run(http_exit(journal, "legacy")),
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
-    calls = parser.parse_args().calls
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    options, problems = parser.parse_args(), list[str]()
+    if options.serve:
+        serve(Path(options.serve[0]), int(options.serve[1]))
+        return 0
     with tempfile.TemporaryDirectory() as folder:
-        _, problems = asyncio.run(soak(Path(folder) / "journal.db", calls, lambda sample: print(sample, flush=True)))
-    print("\n".join(f"FAILED: {problem}" for problem in problems) or "Memory is flat and the WAL is bounded.")
+        journal = Path(folder) / "journal.db"
+        if options.calls:
+            _, problems = asyncio.run(soak(journal, options.calls, lambda sample: print(sample, flush=True)))
+        for way, seconds in exits(journal).items():
+            print(f"{way}: exited in {seconds:.2f} s")
+            problems += [f"{way}: over {EXIT_SECONDS_MAX:g} s"] if seconds > EXIT_SECONDS_MAX else []
+    print("\n".join(f"FAILED: {problem}" for problem in problems) or "All within bounds.")
     return 1 if problems else 0
 
 

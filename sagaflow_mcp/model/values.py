@@ -32,18 +32,20 @@ def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
     for _ in range(max_depth + 1):
         below: list[Any] = []
         for item in level:
+            # An item's first character and its comma were counted with its container.
             if isinstance(item, str):
-                size += 2 + (len(item) if item.isascii() else len(item.encode(errors="replace")))
+                size += 1 + (
+                    len(item) if item.isascii() or len(item) > max_bytes else len(item.encode(errors="replace"))
+                )
             elif isinstance(item, dict | list | tuple):
-                # Counted before its items are gathered, so that a huge list is never copied.
-                size += 1 + len(item) * (2 if isinstance(item, dict) else 1)
-                if size <= max_bytes:
+                size += 1 + len(item) * (4 if isinstance(item, dict) else 2)
+                if size <= max_bytes:  # so that a huge list is never copied
                     below += item
                     below += item.values() if isinstance(item, dict) else ()
             elif isinstance(item, int):
-                size += 1 + item.bit_length() * 3 // 10
+                size += item.bit_length() * 3 // 10
             else:
-                size += len(item) if isinstance(item, bytes) else len(repr(item)) if isinstance(item, float) else 4
+                size += len(item) if isinstance(item, bytes) else len(repr(item)) - 1 if isinstance(item, float) else 3
             if size > max_bytes:
                 return f"larger than the limit of {max_bytes:,} bytes"
         if not below:
