@@ -8,13 +8,13 @@ import typer
 
 from sagaflow_mcp.cli import finding, printing
 from sagaflow_mcp.cli.clients.files import configured_variables
-from sagaflow_mcp.cli.common import BAD_USAGE, QUEUED, confirm, fail, has_terminal, insist, parse_json, say
+from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, QUEUED, confirm, fail, has_terminal, insist, parse_json, say
 from sagaflow_mcp.engine import decisions, history
 from sagaflow_mcp.engine.core import Engine, os_user
 from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import display
-from sagaflow_mcp.model.records import Run, Step
+from sagaflow_mcp.model.records import Report, Run, Step
 
 _TRAIL_STEPS = 15
 
@@ -146,11 +146,11 @@ async def _report_unwinding(engine: Engine, run_id: str, force: bool) -> None:
     run = await _carry_out(engine, run_id, force)
     if run.is_open:
         fail(f"NOT DONE: saga {run.id} is not undone yet. {run.flag or 'It goes on in its server'}.", QUEUED)
-    report = run.detail.get("report", {"undone": [], "standing": []})
+    report = run.detail.get("report") or Report(undone=[], standing=[])
     say(f"Its saga ended {run.status}, with {printing.count(len(report['undone']), 'step')} undone.")
     if report["standing"]:
         printing.section("Still standing", [f"{one['step_id']}: {one['reason']}" for one in report["standing"]])
-        raise typer.Exit(1)
+        raise typer.Exit(NOT_DONE)
 
 
 async def reject(engine: Engine, given: str, reason: str | None, force: bool) -> None:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from sagaflow_mcp.cli.common import BAD_USAGE, fail
 from sagaflow_mcp.flow import SagaFlow
+from sagaflow_mcp.journal.location import driver_for, location_of
 
 
 def split(given: str) -> tuple[Path, str | None]:
@@ -42,3 +43,10 @@ def load_flow(given: str) -> SagaFlow:
         choices = f"Name one as {path.name}:NAME: {', '.join(flows)}" if flows else 'Add flow = SagaFlow("name")'
         fail(f"{path} has no SagaFlow called {name or 'flow'}. {choices}.", BAD_USAGE)
     return flows[name or "flow"]
+
+
+def check_journal(flow: SagaFlow, given: str, journal: str) -> None:
+    """A journal that the file names would win, and the person would look for its steps in the wrong one."""
+    driver = flow.engine.journal.driver
+    if location_of(driver) != location_of(driver_for(journal)):
+        fail(f"{given} names its own journal, {driver.place}. Remove journal= there, or --journal here.", BAD_USAGE)

@@ -12,7 +12,6 @@ given what differs, says that a person agrees. One launcher keeps its servers, s
 """
 
 import asyncio
-import json
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -185,14 +184,14 @@ class Launcher:
         await engine.unlock()
         launch = await engine.value(recorded.launch)
         environment = self._environment(recorded) | {STARTED_FOR_WORK: "1", "SAGAFLOW_JOURNAL": driver.place}
-        here = target.describe(engine.vault, run.server, recorded.source, environment, None, 0)
-        if here.id != recorded.id and await self._comes_up(run, launch["command"]):
+        here = target.expected(engine.vault, recorded, environment)
+        if target.differences(recorded, here) and await self._comes_up(run, launch["command"]):
             return recorded.id
         self._agree(run, recorded, here)
         return await self._start(run, recorded, here, launch, environment)
 
     def _environment(self, recorded: Target) -> dict[str, str]:
-        hashes = json.loads(recorded.variables_json)
+        hashes = target.inherited(recorded)
         # A variable that the server never had could only point it somewhere else.
         unwanted = target.telling_variables(os.environ).keys() - hashes.keys()
         environment = {name: value for name, value in os.environ.items() if name not in unwanted}
@@ -233,7 +232,7 @@ class Launcher:
                 await asyncio.sleep(_LOOK_SECONDS)
             # It may set variables of its own, as from a .env file, so only now is its target known.
             actual = (await self._targets())[owners[0].target]
-            if actual.id != expected.id:
+            if target.differences(expected, actual):
                 self._agree(run, recorded, actual)
         except BaseException:
             await server.stop(self.engine.limits.wait)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.journal.driver import Driver, SearchIndex
+from sagaflow_mcp.journal.driver import AnyDriver, SearchIndex
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from sagaflow_mcp.journal.transaction import Transaction
@@ -70,7 +70,7 @@ def _delete(tx: Transaction, table: str, column: str, values: Sequence[str | int
         tx.change(f"DELETE FROM {table} WHERE {column} IN ({', '.join('?' * len(some))})", some)
 
 
-def backup(driver: Driver, to: Path, *, with_key: bool = False) -> None:
+def backup(driver: AnyDriver, to: Path, *, with_key: bool = False) -> None:
     """A consistent copy in one new, owner-only file. Its key goes where a journal at that path looks for it."""
     if not isinstance(driver, SqliteDriver) or driver.path is None or driver.key_path is None:
         raise UsageError("Only a journal in a SQLite file can be backed up this way. For PostgreSQL, use pg_dump.")
@@ -92,7 +92,7 @@ def backup(driver: Driver, to: Path, *, with_key: bool = False) -> None:
             path.unlink(missing_ok=True)
 
 
-def damage(driver: Driver) -> list[str]:
+def damage(driver: AnyDriver) -> list[str]:
     """What SQLite's own check finds wrong with a journal file."""
     if not isinstance(driver, SqliteDriver) or driver.path is None:
         return []

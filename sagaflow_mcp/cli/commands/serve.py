@@ -22,8 +22,7 @@ def serve(
     journal: JournalOption = None,
 ) -> None:
     """Run a file of decorated tools as an MCP server."""
-    from sagaflow_mcp.cli.loading import load_flow
-    from sagaflow_mcp.journal.location import driver_for
+    from sagaflow_mcp.cli.loading import check_journal, load_flow
     from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
     http = http or bool(host or port)
@@ -32,10 +31,9 @@ def serve(
     if journal:
         os.environ["SAGAFLOW_JOURNAL"] = journal
     try:
-        wanted = driver_for(journal).place
         flow = load_flow(file)
-        if journal and (place := flow.engine.journal.driver.place) != wanted:
-            fail(f"{file} names its own journal, {place}. Remove journal= there, or --journal here.", BAD_USAGE)
+        if journal:
+            check_journal(flow, file, journal)
         if approve_in_client:
             flow.guarded.gateway.approve_in_client = True
         if http:
