@@ -83,7 +83,7 @@ def _action(name: str, kind: Literal["read", "step", "irreversible"], function: 
         return Arguments(bound.arguments, data, secrets=secrets)
 
     async def run(arguments: Arguments) -> Any:
-        bound = inspect.BoundArguments(signature, arguments.values)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments.values)
         return await call(*bound.args, **bound.kwargs)
 
     return Action(

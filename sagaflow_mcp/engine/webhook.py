@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import httpx2
 
@@ -72,7 +73,7 @@ class Webhook:
             raise SinkFailed(f"{self._url.host} answered {response.status_code}")
 
 
-def _key(secret: str) -> bytes:
+def _key(secret: Any) -> bytes:
     try:
         key = base64.b64decode(secret.strip().removeprefix("whsec_"), validate=True)
     except (ValueError, AttributeError, TypeError):

@@ -1,4 +1,9 @@
-"""Behaviours 1 to 16 of sagaflow-js are the cases of the journal conformance suite."""
+"""The journal conformance suite. Its cases cover behaviours 1 to 16 of sagaflow-js:
+
+1 a_run_opens...; 2, 6 a_held_key...; 3 a_key_is_released...; 4 a_key_stays_held...; 5 other_tenants...;
+7 attempts...; 8, 9 only_an_open_run...; 10, 11, 12 a_run_closes_once...; 13 a_close_that_fails...;
+14, 15 the_outbox...; 16 only_the_runs_of_an_owner...
+"""
 
 from pathlib import Path
 
