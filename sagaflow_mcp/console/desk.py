@@ -8,7 +8,7 @@ from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
 from sagaflow_mcp.engine.undo_requests import Queued, Request, UndoReport
 from sagaflow_mcp.model.errors import SagaFlowError
-from sagaflow_mcp.model.records import Step
+from sagaflow_mcp.model.records import PENDING, Step
 
 UNDO_STEPS_MAX = 10_000
 _OTHER_SERVER_SECONDS = 5.0
@@ -65,12 +65,13 @@ async def undo(engine: Engine, request: Request, agreed: list[str] | None = None
     return queued.report, waiting
 
 
-async def standing_since(engine: Engine, since: str, tenant: str | None) -> list[str]:
-    """The writes since then whose effect is, or may be, in place."""
+async def live_since(engine: Engine, since: str, tenant: str | None) -> list[str]:
+    """The writes since then whose effect is, or may be, in place, and those that still wait to run."""
     search, ids = history.search_for(engine, since=since, tenant=tenant, limit=1000), []
     while True:
         steps, cursor = await history.page(engine, search)
-        ids += [step.id for step in steps if step.stands and step.tool != undo_requests.UNDO_TOOL]
+        steps = [step for step in steps if step.is_write and step.tool != undo_requests.UNDO_TOOL]
+        ids += [step.id for step in steps if step.stands or step.status in PENDING]
         if len(ids) > UNDO_STEPS_MAX:
             raise SagaFlowError("too_large", f"that is over {UNDO_STEPS_MAX:,} steps. Choose a shorter time.")
         if cursor is None:

@@ -9,13 +9,15 @@ from starlette.routing import Mount
 from sagaflow_mcp.console import desk, requests
 from sagaflow_mcp.console.access import Access
 from sagaflow_mcp.console.site import Handler, Site, Visit
-from sagaflow_mcp.engine import decisions, history, undo_requests
+from sagaflow_mcp.engine import decisions, file_states, history, undo_requests
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
+from sagaflow_mcp.model import stored, views
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step
 
 _INBOX_CARDS = 20
+_PREVIEW_CHARACTERS = 3000
 _EARLIER_STEPS = 5
 _TRAIL_STEPS = 200
 _IDS_PER_QUERY = 500
@@ -28,14 +30,32 @@ class Card(NamedTuple):
     run: Run
     view: dict[str, Any]
     earlier: list[Step]  # the last few steps that led there
+    changes: dict[str, tuple[Any, Any]]  # "made" by the step, and "since" by someone else
+    whole: bool
 
 
-async def _card(engine: Engine, step: Step) -> Card:
+async def _card(engine: Engine, step: Step, *, in_inbox: bool = False) -> Card:
     run = await engine.run(step.run_id)
     seqs = range(max(0, step.seq - _EARLIER_STEPS), step.seq) if run.kind != "call" else ()
     earlier = (await _steps(engine, [f"{run.id}-{seq}" for seq in seqs])).values()
     led_here = sorted((one for one in earlier if one.kind != "saga"), key=lambda one: one.seq)
-    return Card(step, run, await history.show(engine, step), led_here)
+    if in_inbox and not _fits_inbox(step):
+        return Card(step, run, views.step_view(step, run), led_here, {}, whole=False)
+    view = await history.show(engine, step)
+    changes = {
+        name: await file_states.comparable(engine, view[old], view[new], view["arguments"])
+        for name, old, new in (("made", "before", "after"), ("since", "after", "found_by_undo"))
+        if old in view and new in view
+    }
+    return Card(step, run, view, led_here, changes, whole=True)
+
+
+def _fits_inbox(step: Step) -> bool:
+    """The inbox reads no large value, and offers no decision on what it does not show whole."""
+    detail = step.detail
+    texts = [step.args, step.result, step.state_before, step.state_after, detail.get("undo", {}).get("found")]
+    preview = detail["proposal"]["preview"] if "proposal" in detail else None
+    return not any(text and stored.blob_of(text) for text in texts) and len(preview or "") <= _PREVIEW_CHARACTERS
 
 
 async def _steps(engine: Engine, ids: list[str]) -> dict[str, Step]:
@@ -60,7 +80,7 @@ async def inbox(visit: Visit) -> Response:
         "inbox.html",
         watch=[shown, decided_row],
         needing=len(rows),
-        cards=[await _card(engine, row) for row in shown if isinstance(row, Step)],
+        cards=[await _card(engine, row, in_inbox=True) for row in shown if isinstance(row, Step)],
         runs=[row for row in shown if isinstance(row, Run)],
         decided=decided_row if isinstance(decided_row, Step) else None,
         more=start + _INBOX_CARDS if start + _INBOX_CARDS < len(rows) else None,
@@ -147,7 +167,7 @@ async def undo(visit: Visit) -> Response:
     """A preview, unless the form is the one under a preview."""
     engine, who, ids = visit.engine, visit.who, visit.form.getlist("id")
     if since := visit.field("since"):
-        ids = await desk.standing_since(engine, since, who.tenant)
+        ids = await desk.live_since(engine, since, who.tenant)
     agreed, preview, force = visit.form.getlist("agreed"), not visit.field("confirmed"), bool(visit.field("force"))
     request = undo_requests.Request(ids=ids, tenant=who.tenant, by=who.actor, preview=preview, force=force)
     report, waiting = undo_requests.UndoReport(undone=[], standing=[]), list[desk.Waiting]()

@@ -66,7 +66,8 @@ class Visit:
     async def page(self, template: str, *, status: int = 200, watch: object = None, **context: Any) -> Response:
         """The page asks again while it is open if it has rows to `watch`, and is sent again when they change."""
         if "needing" not in context:
-            context["needing"] = sum(map(len, await history.needing_a_person(self.engine, self.who.tenant)))
+            steps, runs = await history.needing_a_person(self.engine, self.who.tenant)
+            context["needing"] = len(steps) + len(runs)
         paused = bool(await self.engine.journal.read(queries.setting(intents.PAUSED)))
         if watch is not None and self.request.method == "GET":
             state = ascii([watch, context["needing"], paused])
@@ -77,6 +78,7 @@ class Visit:
 
 
 Handler = Callable[[Visit], Awaitable[Response]]
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Site:
@@ -84,12 +86,13 @@ class Site:
         self.engine, self.access = engine, access
 
     def routes(self, table: list[tuple[str, str, Handler]]) -> list[Route]:
-        signed_in = [(verb, at, partial(self._visit, act)) for verb, at, act in table]
-        public = [("GET", f"/static/{name}", partial(_asset, name)) for name in _ASSETS]
-        signing = [("POST", "/sign-in", self._sign_in), ("POST", "/sign-out", partial(self._visit, _sign_out))]
-        return [Route(at, partial(self._serve, act), methods=[verb]) for verb, at, act in signed_in + public + signing]
+        endpoints: list[tuple[str, str, Endpoint]] = [("POST", "/sign-in", self._sign_in)]
+        endpoints += [("GET", f"/static/{name}", partial(_asset, name)) for name in _ASSETS]
+        for verb, at, handler in (*table, ("POST", "/sign-out", _sign_out)):
+            endpoints.append((verb, at, partial(self._visit, handler)))
+        return [Route(at, partial(self._serve, act), methods=[verb]) for verb, at, act in endpoints]
 
-    async def _serve(self, act: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+    async def _serve(self, act: Endpoint, request: Request) -> Response:
         try:
             self.access.check_source(request)
             response = await act(request)

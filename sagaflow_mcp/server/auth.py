@@ -1,5 +1,6 @@
 """Bearer tokens, static or JWT, as the SDK's verifier. Each gives a tenant, an actor and a role."""
 
+import asyncio
 import hashlib
 import os
 import tomllib
@@ -7,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import anyio.to_thread
 import jwt
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from mcp.server.auth.provider import AccessToken
@@ -170,7 +170,7 @@ class Auth(_Settings):
         identity, claims = self._by_fingerprint.get(_sha256(token)), {}
         if identity is None and self.jwt is not None:
             try:
-                claims = await anyio.to_thread.run_sync(self.jwt.verified_claims, token)
+                claims = await asyncio.to_thread(self.jwt.verified_claims, token)
                 identity = self.jwt.identity(claims)
             except (jwt.PyJWTError, ValueError, TypeError) as error:
                 logger.warning("A token was refused: %r", str(error)[:200])

@@ -66,7 +66,7 @@ def http_app(
     """The ASGI app for a server that will listen on `host`. `options` are the SDK's, such as `stateless_http`."""
     auth = auth if auth is None or isinstance(auth, Auth) else Auth.load(auth)
     verifier: TokenVerifier | None = auth
-    settings = auth and _settings(auth, options.get("streamable_http_path", "/mcp"))
+    settings = _settings(auth, options.get("streamable_http_path", "/mcp")) if auth else None
     if isinstance(server, MCPServer) and server._token_verifier is not None:
         if auth is not None:
             raise UsageError("This MCPServer has a token verifier of its own. Use that or auth=, not both.")
@@ -77,7 +77,7 @@ def http_app(
             f"Serving on {host!r} without authentication would let anyone who can reach it call every tool. "
             "Give auth= (or --auth FILE), or serve on 127.0.0.1."
         )
-    url = settings.resource_server_url if auth is None and settings else auth and auth.url
+    url = auth.url if auth else settings.resource_server_url if settings else None
     origin = "/".join(str(url).split("/")[:3]) if url else None
     hosts = _hosts(host, origin)
     options.setdefault("transport_security", _security(hosts, origin))
@@ -124,7 +124,7 @@ async def _identify(engine: Engine, verifier: TokenVerifier, settings: AuthSetti
     """The checks that the SDK makes of an MCP request's token: expiry, resource and scopes."""
     resource = settings.resource_server_url if settings.validate_token_resource else None
     request = Request({"type": "http", "headers": [(b"authorization", f"Bearer {token}".encode(errors="replace"))]})
-    found = await BearerAuthBackend(verifier, resource_server_url=resource).authenticate(request)  # type: ignore[no-untyped-call]
+    found = await BearerAuthBackend(verifier, resource_server_url=resource).authenticate(request)
     if found is None or not set(settings.required_scopes or ()) <= set(found[0].scopes):
         return None
     return identity_of(found[1].access_token, engine.config.tenant)

@@ -101,11 +101,12 @@ async def test_an_unknown_outcome_is_resolved_with_its_result_and_can_then_be_un
 async def test_undoing_everything_since_covers_only_what_the_preview_showed(shop, web):
     for invoice in (1, 2):
         await shop.call("charge", invoice=invoice, cents=5)
+    pending = await shop.call("send_email", to="a@example.com", body="You were charged")
     preview = await post(web, "undo", since="30m")
     assert "2 steps would be undone" in preview.text and len(shop.effects) == 2
     await shop.call("charge", invoice=3, cents=5)
     await post(web, "undo", id=re.findall(r'name="id" value="([^"]+)"', preview.text), confirmed="yes")
-    assert shop.effects[3:] == [["refund", 2], ["refund", 1]]
+    assert shop.effects[3:] == [["refund", 2], ["refund", 1]] and await shop.status(pending) == "withdrawn"
     assert "Nothing to undo" in (await post(web, "undo")).text
 
 
