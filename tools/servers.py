@@ -11,8 +11,6 @@ import time
 import uuid
 from pathlib import Path
 
-import psycopg
-
 
 class NotInstalled(Exception):
     pass
@@ -75,6 +73,8 @@ class Postgres:
         wait_until(self._answers, "PostgreSQL to start")
 
     def _answers(self):
+        import psycopg
+
         assert self._process.poll() is None, (self.folder / "log").read_text()
         try:
             return self.sql("SELECT 1")
@@ -86,6 +86,8 @@ class Postgres:
         self._process.wait(90)
 
     def sql(self, statement, url=None):
+        import psycopg  # slow to import, and most tests need no server
+
         with psycopg.connect(url or self.url, autocommit=True) as connection:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
@@ -129,8 +131,8 @@ class Child:
             self.process.wait()
 
 
-def temporal():
-    port = free_port()
+def temporal(port=None):
+    port = port or free_port()
     command = [program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
     return Child([*command, "--log-level", "never"], port, stdout=subprocess.DEVNULL)
 

@@ -8,8 +8,8 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Step
 
 _BATCH_STEPS = 256
-_INDEXED_UP_TO = "indexed_up_to"
-_WATERMARK = f"coalesce((SELECT CAST(value AS BIGINT) FROM saga_setting WHERE name = '{_INDEXED_UP_TO}'), 0)"
+INDEXED_UP_TO = "indexed_up_to"
+_WATERMARK = f"coalesce((SELECT CAST(value AS BIGINT) FROM saga_setting WHERE name = '{INDEXED_UP_TO}'), 0)"
 _WITH_GOAL = STEP.replace(
     " FROM saga_step s", ", (SELECT name FROM saga_run r WHERE r.id = s.run_id AND r.kind = 'agent') FROM"
 )
@@ -42,7 +42,7 @@ class BatchedIndex(ABC):
                 if step.status in _WITHOUT_OUTCOME:
                     tx.put("INSERT INTO saga_words_early VALUES (?, ?)", (step.position, step.status))
         if new:
-            tx.put_setting(_INDEXED_UP_TO, str(new[-1][0].position))
+            tx.put_setting(INDEXED_UP_TO, str(new[-1][0].position))
         return _BATCH_STEPS in (len(changed), len(new))
 
     def forget(self, tx: Transaction, position: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Misjudged, SharedDriver
 from sagaflow_mcp.journal.queries import Query
+from sagaflow_mcp.journal.scanning import scan
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Run, Step
@@ -26,6 +27,7 @@ acting_for: ContextVar[str] = ContextVar("sagaflow_acting_for", default="")
 QUICK_COMMIT_SECONDS = 0.001
 _LOCK_WAIT_SECONDS = 0.2
 _FAULT_PAUSE_SECONDS = 0.25
+_INDEX_WAIT_SECONDS = 5.0
 
 
 class _Write:
@@ -114,15 +116,18 @@ class Journal:
                 raise fault from error
             raise
 
-    async def index(self) -> None:
+    async def index(self, seconds: float | None = None) -> None:
         """Bring the search index up to date, a batch at a time so that other writes get through."""
         if await self.read(self.driver.index.is_behind()):
-            while await self.write(self.driver.index.catch_up, sync=False):
+            while await asyncio.wait_for(self.write(self.driver.index.catch_up, sync=False), seconds):
                 pass
 
     async def search(self, search: Search) -> list[Step]:
         if search.words or search.tool:
-            await self.index()
+            try:
+                await self.index(_INDEX_WAIT_SECONDS)
+            except (JournalError, TimeoutError):  # a journal that cannot be written can still be searched
+                return await scan(self.read, self.driver.index, search)
         return await self.read(self.driver.index.find(search))
 
     def _flush(self) -> None:

@@ -29,9 +29,10 @@ DEFAULT_LEASE_SECONDS = 10.0
 _READERS = 4
 _PATIENCE_SECONDS_MIN = 10.0
 _LOCK_KEY = "'saga_format'::regclass::oid"
-_LOCK = f"SELECT pg_advisory_xact_lock({_LOCK_KEY}::bigint)"
-_LOCK_WITHOUT_SYNC = f"{_LOCK}, set_config('synchronous_commit', 'off', true)"
+LOCK = f"SELECT pg_advisory_xact_lock({_LOCK_KEY}::bigint)"
+_LOCK_WITHOUT_SYNC = f"{LOCK}, set_config('synchronous_commit', 'off', true)"
 _SYNC = "SELECT set_config(name, 'on', false) FROM pg_settings WHERE name = 'synchronous_commit' AND setting = 'off'"
+KEY_CHECK = "SELECT value FROM saga_setting WHERE name = 'key_check'"
 _MARK = """INSERT INTO saga_commit VALUES (?, ?, now())
            ON CONFLICT (writer) DO UPDATE SET batch = excluded.batch, at = excluded.at"""
 # The server's idle timeout misses a replica that stopped in the middle of sending or receiving.
@@ -41,15 +42,24 @@ _EVICT = f"""SELECT pg_terminate_backend(a.pid) FROM pg_locks l JOIN pg_stat_act
                AND a.state_change < clock_timestamp() - make_interval(secs => ?)"""
 
 
+def _key_folder() -> Path:
+    return platformdirs.user_data_path("sagaflow-mcp", appauthor=False)
+
+
+def copied_key_path(check: str) -> Path:
+    """Where a journal that was copied from SQLite has its key, on the machine that copied it."""
+    return _key_folder() / f"postgres-{check.encode().hex()[:24]}.key"
+
+
 class PostgresDriver(SharedDriver):
     def __init__(self, url: str, prefix: str | None = None, *, lease: float = DEFAULT_LEASE_SECONDS) -> None:
         if not 1 <= lease <= 86400:
             raise ValueError("The lease must be from 1 to 86400 seconds.")
-        self._address = Address(url)
+        self.address = Address(url)
         self._prefix = prefix or schema.DEFAULT_PREFIX
-        self._rename = schema.renamer(self._prefix)
-        self.url, self.place = url, self._address.shown
-        self.key_path: Path = platformdirs.user_data_path("sagaflow-mcp", appauthor=False) / "postgres.key"
+        self.rename = schema.renamer(self._prefix)
+        self.url, self.place = url, self.address.shown
+        self.key_path = _key_folder() / "postgres.key"
         self.owners: Leases = Leases(self._connect, lease)
         self.index = StemIndex()
         self._wait = _PATIENCE_SECONDS_MIN
@@ -67,7 +77,7 @@ class PostgresDriver(SharedDriver):
         self.owners.on_notice = lambda writer: on_due() if writer != self._name else None
 
     def _connect(self, **settings: str) -> Wire:
-        connection = self._address.connect(
+        connection = self.address.connect(
             jit="off",
             default_transaction_isolation="read committed",
             lock_timeout=f"{max(1, int(min(self._wait, 1) * 1000))}",
@@ -75,15 +85,18 @@ class PostgresDriver(SharedDriver):
             idle_in_transaction_session_timeout=f"{int(self.owners.seconds * 500)}",
             **settings,
         )
-        return Wire(connection, self._rename, max(self._wait, _PATIENCE_SECONDS_MIN))
+        return Wire(connection, self.rename, max(self._wait, _PATIENCE_SECONDS_MIN))
 
     def open(self, wait: float) -> None:
         if self._readers is not None:
             return
         self._wait = wait
         try:
-            with self._address.connect(lock_timeout=f"{int(max(wait, 1) * 1000)}") as connection:
+            with self.address.connect(lock_timeout=f"{int(max(wait, 1) * 1000)}") as connection:
                 migrate(connection, self._prefix, self.place)
+                for (check,) in connection.execute(self.rename(KEY_CHECK)):
+                    if (copied := copied_key_path(check)).exists():
+                        self.key_path = copied
             self.owners.start()
         except psycopg.Error as error:
             raise self._away(error) from None
@@ -110,7 +123,7 @@ class PostgresDriver(SharedDriver):
     def transaction(self, now: float, position: int, *, sync: bool, careful: bool) -> Transaction:
         wire = self._writing()
         wire.queue("BEGIN")
-        wire.queue(_LOCK if sync else _LOCK_WITHOUT_SYNC)
+        wire.queue(LOCK if sync else _LOCK_WITHOUT_SYNC)
         self._tx = PostgresTransaction(wire, self.owners, now, position, careful=careful)
         return self._tx
 
@@ -141,7 +154,7 @@ class PostgresDriver(SharedDriver):
     def was_committed(self) -> bool:
         wire = self._writing()
         # Once the lock is free, the lost connection's transaction has ended one way or the other.
-        wire.queue(_LOCK)
+        wire.queue(LOCK)
         committed = bool(
             wire.fetch("SELECT 1 FROM saga_commit WHERE writer = ? AND batch = ?", (self._name, self._batch))
         )

@@ -20,12 +20,14 @@ _FATAL_ERROR, _SKIPPED = int(pq.ExecStatus.FATAL_ERROR), int(pq.ExecStatus.PIPEL
 _ESCAPED = re.compile("\x01[\x01\x02]")
 
 
+def escape(text: str) -> str:
+    """PostgreSQL's text cannot hold a NUL. This is reversible, and sorts as the original does."""
+    return text.replace("\x01", "\x01\x02").replace("\x00", "\x01\x01")
+
+
 def _dump(value: Any) -> bytes | None:
     if isinstance(value, str):
-        # PostgreSQL's text cannot hold a NUL. This escape is reversible, and sorts as the original does.
-        if "\x00" in value or "\x01" in value:
-            value = value.replace("\x01", "\x01\x02").replace("\x00", "\x01\x01")
-        return value.encode()
+        return (escape(value) if "\x00" in value or "\x01" in value else value).encode()
     if value is None or type(value) is bytes:
         return value
     return str(int(value) if type(value) is bool else value).encode()

@@ -1,0 +1,50 @@
+"""copy: move a SQLite journal to PostgreSQL."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sagaflow_mcp.cli.common import BAD_USAGE, fail, say, with_engine
+
+if TYPE_CHECKING:
+    from sagaflow_mcp.engine.core import Engine
+
+
+def copy(
+    source: Annotated[str, typer.Argument(help="The SQLite journal's file.")],
+    target: Annotated[str, typer.Argument(help="The postgresql:// URL of an empty journal.")],
+) -> None:
+    """Move a SQLite journal to PostgreSQL whole, and pause the old one."""
+    from sagaflow_mcp.engine import intents, takeover
+    from sagaflow_mcp.journal.driver import SharedDriver
+    from sagaflow_mcp.journal.journal import Journal
+    from sagaflow_mcp.journal.location import driver_for
+    from sagaflow_mcp.journal.sqlite import SqliteDriver
+
+    async def move(engine: "Engine") -> None:
+        old, new = engine.journal.driver, driver_for(target)
+        if not (isinstance(old, SqliteDriver) and old.path and isinstance(new, SharedDriver)):
+            fail("SOURCE must be a SQLite journal's file, and TARGET a postgresql:// URL.", BAD_USAGE)
+        from sagaflow_mcp.journal.postgres import copying
+        from sagaflow_mcp.journal.postgres.driver import PostgresDriver
+
+        assert isinstance(new, PostgresDriver)
+        await takeover.reap(engine)  # only this machine can tell that a server of the old journal is dead
+        journal = Journal(new)
+        await journal.open()
+        try:
+            # Left running, the old journal would carry out the same approvals a second time.
+            counts = copying.copy(old, new, mark=(intents.PAUSED, f"a copy to {new.place}"))
+            say(f"Copied {counts['saga_run']:,} runs and {counts['saga_step']:,} steps to {new.place}.")
+            say(f"{old.place} is now paused. Do not start a server on it again.")
+            if old.key_path and old.key_path.exists():
+                say(f"Give every replica the contents of {old.key_path} as SAGAFLOW_KEY.")
+            await journal.index()
+        finally:
+            await journal.close()
+
+    with_engine(source, move)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(copy)

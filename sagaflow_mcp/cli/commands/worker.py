@@ -1,0 +1,67 @@
+"""worker: do a flow's background work, and serve no client."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
+
+if TYPE_CHECKING:
+    from sagaflow_mcp.flow import SagaFlow
+
+
+def worker(
+    file: Annotated[str, typer.Argument(metavar="FILE.py[:flow]", help="The file, and which flow if it has several.")],
+    temporal: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Use Temporal. Default: SAGAFLOW_TEMPORAL, else do not.")
+    ] = None,
+    journal: JournalOption = None,
+) -> None:
+    """Run a file's durable sagas, approved steps and undos until stopped."""
+    import asyncio
+
+    from sagaflow_mcp.cli.loading import load_flow
+    from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE
+    from sagaflow_mcp.journal.location import driver_for, location_of
+    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+
+    if journal:
+        os.environ["SAGAFLOW_JOURNAL"] = journal
+    if temporal:
+        os.environ[ADDRESS_VARIABLE] = temporal
+    try:
+        wanted = location_of(driver_for(journal))
+        flow = load_flow(file)
+        driver = flow.engine.journal.driver
+        if journal and location_of(driver) != wanted:
+            fail(f"{file} names its own journal, {driver.place}. Remove journal= there, or --journal here.", BAD_USAGE)
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_work(flow, os.environ.get(ADDRESS_VARIABLE)))
+    except (SagaFlowError, UsageError) as error:
+        fail(str(error))
+
+
+async def _work(flow: "SagaFlow", temporal: str | None) -> None:
+    import asyncio
+
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop_gently(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop_gently)
+    async with flow:
+        await flow.engine.ready()  # a wrong URL or key ends the command now
+        through = f", through Temporal at {temporal}" if temporal else ""
+        print(f"Working for {flow.name} on {flow.engine.journal.driver.place}{through}.", file=sys.stderr, flush=True)
+        await stop.wait()
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(worker)

@@ -1,0 +1,97 @@
+"""`sagaflow-mcp copy`, and the command line on PostgreSQL."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from sagaflow_mcp import SagaFlow, SagaFlowError, wait_for_event
+from sagaflow_mcp.cli import build_app
+from tests.sagas.kit import Shop, parked
+from tools import servers
+
+
+async def cli(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, build_app(), list(arguments))
+
+
+def shop_on(journal, shop):
+    flow = SagaFlow("shop", journal=journal)
+    put = shop.tool(flow)
+
+    @flow.irreversible
+    async def send(to: str, password: str) -> None:
+        shop.log.append(f"sent to {to} with {password}")
+
+    @flow.saga(durable=True)
+    async def order() -> str:
+        await put("ordered")
+        return await wait_for_event("paid")
+
+    return flow, order
+
+
+async def test_a_journal_moves_whole(journal, url):
+    shop, large = Shop(), "invoice 4021 \0 " * 1000
+    old, order = shop_on(journal, shop)
+    async with old:
+        keyed = await old.call("put", {"item": large}, idempotency_key="once")
+        proposal = await old.call("send", {"to": "reviewer", "password": "open sesame"})
+        run_id = (await order.start()).run_id
+        await parked(old, run_id)
+        history = await old.history()
+        await old.history("indexed on the old journal")
+
+    result = await cli("copy", journal, url)
+    assert result.exit_code == 0, result.output
+    assert "SAGAFLOW_KEY" in result.output and servers.Postgres.PASSWORD not in result.output
+
+    new, order = shop_on(url, shop)
+    async with new:
+        assert await new.history() == history
+        assert [step["step_id"] for step in (await new.history("4021"))["steps"]] == [keyed.receipt["step_id"]]
+        again = await new.call("put", {"item": large}, idempotency_key="once")
+        assert (again.receipt["replayed"], again.value) == (True, large)
+        await new.approve(proposal.receipt["step_id"], by="reviewer")
+        await new.signal(run_id, "paid", "in full")
+        assert await order.handle(run_id).result(60) == "in full"
+        await new.undo(keyed.receipt["step_id"])
+    assert shop.log == [f"+{large}", "+ordered", "sent to reviewer with open sesame", f"-{large}"]
+    async with shop_on(journal, shop)[0] as old:
+        with pytest.raises(SagaFlowError, match="paused"):
+            await old.call("put", {"item": "late"})
+
+
+async def test_the_old_key_works_on_another_machine(journal, url, monkeypatch, tmp_path):
+    shop = Shop()
+    async with shop_on(journal, shop)[0] as old:
+        await old.call("put", {"item": "a"})
+    assert (await cli("copy", journal, url)).exit_code == 0
+    monkeypatch.setenv("HOME", str(tmp_path / "elsewhere"))
+    monkeypatch.setenv("SAGAFLOW_KEY", Path(f"{journal}.key").read_text())
+    async with shop_on(url, shop)[0] as new:
+        assert (await new.call("put", {"item": "a"})).receipt["replayed"]
+
+
+async def test_a_copy_that_is_refused_changes_neither_journal(journal, url, tmp_path):
+    shop = Shop()
+
+    async def refused(said, *arguments):
+        result = await cli("copy", *arguments)
+        assert result.exit_code and said in result.output, result.output
+        assert servers.Postgres.PASSWORD not in result.output
+
+    async with shop_on(journal, shop)[0] as old:
+        await old.call("put", {"item": "a"})
+        await refused("Stop it first", journal, url)
+    await refused("no journal", str(tmp_path / "absent.db"), url)
+    await refused("SOURCE must be", url, journal)
+    await refused("SOURCE must be", journal, str(tmp_path / "other.db"))
+    async with shop_on(url, shop)[0] as new:
+        await new.call("put", {"item": "b"})
+    await refused("not empty", journal, url)
+    for place in (journal, url):
+        async with shop_on(place, shop)[0] as flow:
+            await flow.call("put", {"item": "c"})
+            assert len((await flow.history())["steps"]) == 2
