@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import json
 import logging
+import os
 import sqlite3
 import sys
 import time
@@ -14,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 WORKLOADS = {"one": (1, False), "many": (64, False), "fails": (1, True)}
+POSTGRES = os.environ.get("BENCH_POSTGRES")  # a URL, in place of a SQLite file
 effects, undos = [], []
 numbers = itertools.count()
 
@@ -32,7 +34,7 @@ def effect(number, position, fails):
 async def sagaflow(folder):
     from sagaflow_mcp import SagaError, SagaFlow
 
-    flow = SagaFlow("bench", journal=folder / "journal.db")
+    flow = SagaFlow("bench", journal=POSTGRES or folder / "journal.db")
 
     async def cancel(booking: int) -> None:
         undos.append(booking)
@@ -112,7 +114,7 @@ async def dbos(folder):
 
     path = folder / "dbos.db"
     sqlite3.connect(path).execute("PRAGMA journal_mode = WAL").connection.close()
-    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{path}", "log_level": "CRITICAL"})
+    DBOS(config={"name": "bench", "system_database_url": POSTGRES or f"sqlite:///{path}", "log_level": "CRITICAL"})
 
     @DBOS.step()
     async def book(number, position, fails):
