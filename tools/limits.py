@@ -67,6 +67,11 @@ class Desk:
             for number in range(steps):
                 await echo(number)
 
+        @flow.saga
+        async def logins(n: int, steps: int) -> None:
+            for number in range(steps):
+                await echo(number, {"token": f"secret-{number}-of-it"})
+
         @flow.saga(durable=True)
         async def waiting(n: int) -> None:
             await wait_for_event("go")
@@ -191,10 +196,14 @@ def _records(count: int, field: str) -> list[dict[str, str]]:
 # The usual size, and the work at a size.
 SHAPES: dict[str, tuple[int, Callable[[Desk, int], Work]]] = {
     "characters of text": (MIB, lambda desk, n: partial(desk.echo_and_search, "a word, " * (n // 8))),
-    "characters of credential-like text": (MIB, lambda desk, n: partial(desk.echo_and_search, "token='a " * (n // 9))),
+    "characters of credential-like text": (
+        100_000,
+        lambda desk, n: partial(desk.echo_and_search, "token='a " * (n // 9)),
+    ),
     "records": (5000, lambda desk, n: partial(desk.echo_and_search, _records(n, "name"))),
     "records with a secret each": (2000, lambda desk, n: partial(desk.echo_and_search, _records(n, "password"))),
     "steps of a saga, then undone": (1000, lambda desk, n: partial(desk.saga_and_undo, n)),
+    "steps with a secret each": (300, lambda desk, n: lambda: desk.call("logins", steps=n)),
     "steps of an agent's saga": (1000, lambda desk, n: partial(desk.agent_saga, n)),
     "pending proposals": (100, lambda desk, n: partial(desk.proposals, n)),
     "bytes of a file snapshot": (20 * MIB, lambda desk, n: partial(desk.snapshot, n)),

@@ -42,7 +42,7 @@ def note(
     args = encode(data)
     fields, known = (work.action.secret_fields, work.secrets) if work else ((), ())
     if fields or known or masking.may_hold_secret(args):
-        data = masking.mask(data, fields, {*known, *masking.find_secrets(data, fields)})[0]
+        data = masking.find_and_mask(data, fields, known)[0]
         args = encode(data)
     if len(args) > _ARGUMENT_CHARACTERS:
         args = encode(shorten(data, _ARGUMENT_CHARACTERS))

@@ -64,7 +64,7 @@ class Vault:
         """A JSON value as the text of a column. `fields` and `known` name further secrets."""
         text = encode(value)
         if fields or known or masking.may_hold_secret(text):
-            value, taken = masking.mask(value, fields, {*known, *masking.find_secrets(value, fields)})
+            value, taken = masking.find_and_mask(value, fields, known)
             if taken:
                 sealed = base64.b64encode(self.seal(encode(taken).encode())).decode()
                 text = stored.with_sealed(encode(value), sealed)

@@ -9,6 +9,7 @@ from sagaflow_mcp.engine.action import Action, Arguments, Hook
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.vault import whole_text
 from sagaflow_mcp.model import masking, stored
+from sagaflow_mcp.model.echoes import Secrets
 from sagaflow_mcp.model.errors import CannotUndo, JournalError, Refused, SagaFlowError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical, clip, encode, readable, storable
@@ -34,7 +35,7 @@ class Work:
     def __init__(self, engine: Engine, action: Action, arguments: Arguments, tenant: str, actor: str) -> None:
         self.engine, self.action, self.arguments = engine, action, arguments
         self.context = current.StepContext(args=arguments.values, tenant=tenant, actor=actor, context=engine.context())
-        self.secrets = arguments.secrets
+        self.secrets = arguments.secrets = Secrets.of(arguments.secrets)
         self.note_secrets(arguments.data)
         self.before: State | None = None
         self.cannot_undo: str | None = None
@@ -81,10 +82,7 @@ class Work:
         return self.engine.vault.hash("call", self.engine.server, self.context.tenant, self.context.actor, digest)
 
     def pack(self, data: Any) -> str:
-        text = self.engine.vault.pack(data, self.action.secret_fields, self.secrets)
-        if not stored.is_plain(text):  # a later error or event may echo a secret of this state or result
-            self.note_secrets(data)
-        return text
+        return self.engine.vault.pack(data, self.action.secret_fields, self.secrets)
 
     def hide(self, text: str, length: int = _ERROR_CHARACTERS_MAX) -> str:
         return storable(clip(masking.mask_text(text, self.secrets), length))
@@ -182,8 +180,7 @@ class Work:
     async def preview(self) -> str | None:
         shown = await self.ask("preview", self.action.preview)
         if shown is not None and not isinstance(shown, str):
-            self.note_secrets(shown)
-            shown = readable(masking.mask(shown, self.action.secret_fields, self.secrets)[0])
+            shown = readable(masking.find_and_mask(shown, self.action.secret_fields, self.secrets)[0])
         return None if shown is None else self.hide(shown, _PREVIEW_CHARACTERS_MAX)
 
     def hook_failed(self, hook: str, error: Exception) -> SagaFlowError:

@@ -124,11 +124,15 @@ class SqliteDriver:
             raise
         self._writer, self._syncing, self._only_readable = writer, None, False
 
+    def _uri(self, options: str) -> str:
+        """With a mode, SQLite does not make an empty file in place of one that has gone."""
+        return f"{Path(self.place).absolute().as_uri()}?{options}"
+
     def _glance(self) -> closing[sqlite3.Connection]:
         """A connection for one query, which neither creates nor grows any file."""
         log = Path(f"{self.place}-wal")
         how = "readonly_shm" if log.exists() and log.stat().st_size else "immutable"
-        return closing(sqlite3.connect(f"{Path(self.place).absolute().as_uri()}?mode=ro&{how}=1", uri=True))
+        return closing(sqlite3.connect(self._uri(f"mode=ro&{how}=1"), uri=True))
 
     def _is_readable(self) -> bool:
         newest = len(schema.migrations(self._prefix))
@@ -232,7 +236,9 @@ class SqliteDriver:
         if self.path is None:
             return writer.execute(self._rename(sql), params).fetchall()
         if self._reader is None:
-            self._reader = asyncio.ensure_future(aiosqlite.connect(self.path, isolation_level=None))
+            self._reader = asyncio.ensure_future(
+                aiosqlite.connect(self._uri("mode=rw"), uri=True, isolation_level=None)
+            )
         try:
             reader = self._reader.result() if self._reader.done() else await asyncio.shield(self._reader)
         except sqlite3.Error:

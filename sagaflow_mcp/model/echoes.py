@@ -1,7 +1,8 @@
 """Finding known secrets wherever a text repeats them, in linear time however many there are."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
+from collections.abc import Set as AbstractSet
 from urllib.parse import quote, quote_plus
 
 from sagaflow_mcp.model.credentials import Span
@@ -15,26 +16,36 @@ _PIECE = 20
 _FEW_PIECES = 64
 
 
-class Echoes:
-    def __init__(self, secrets: Collection[str]) -> None:
-        self.secrets = secrets
-        self._pieces = {
-            piece
-            for secret in secrets
-            if len(secret) >= SHORTEST_HUNTED
-            for spelling in _spellings(secret)
-            for piece in _pieces(spelling)
-        }
-        self._lengths: dict[str, set[int]] = {}
-        if len(self._pieces) > _FEW_PIECES:
-            for piece in self._pieces:
-                self._lengths.setdefault(piece[:SHORTEST_HUNTED], set()).add(len(piece))
+class Secrets(set[str]):
+    """A set that only grows, and keeps its index: a saga of many steps builds that once, not at each step."""
+
+    _indexed: AbstractSet[str] = frozenset()
+    _pieces: set[str]
+    _lengths: dict[str, set[int]]
+
+    @classmethod
+    def of(cls, known: Iterable[str]) -> "Secrets":
+        return known if isinstance(known, Secrets) else cls(known)
+
+    def _catch_up(self) -> None:
+        if not self._indexed:
+            self._pieces, self._lengths = set(), {}
+        for secret in self - self._indexed:
+            for spelling in _spellings(secret) if len(secret) >= SHORTEST_HUNTED else ():
+                for piece in _pieces(spelling):
+                    self._pieces.add(piece)
+                    self._lengths.setdefault(piece[:SHORTEST_HUNTED], set()).add(len(piece))
+        self._indexed = frozenset(self)
 
     def within(self, text: str) -> Iterator[Span]:
-        if text and text in self.secrets:
+        if not self or not text:
+            return
+        if text in self:
             yield 0, len(text)
             return
-        for start, end in self._by_position(text) if self._lengths else self._by_piece(text):
+        if len(self._indexed) != len(self):
+            self._catch_up()
+        for start, end in self._by_position(text) if len(self._pieces) > _FEW_PIECES else self._by_piece(text):
             if end - start >= _SHORTEST_INSIDE_WORDS or not (_joined(text, start) or _joined(text, end)):
                 yield start, end
 

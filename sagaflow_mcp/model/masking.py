@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from sagaflow_mcp.model import credentials
 from sagaflow_mcp.model.credentials import is_credential_name as is_credential_name
 from sagaflow_mcp.model.credentials import may_hold_secret as may_hold_secret
-from sagaflow_mcp.model.echoes import SHORTEST_HUNTED, Echoes
+from sagaflow_mcp.model.echoes import SHORTEST_HUNTED, Secrets
 from sagaflow_mcp.model.values import canonical, encode
 
 MASK = "***"
@@ -24,14 +24,12 @@ _NAMING_KEYS = ("name", "key", "Name", "Key")
 
 
 def mask_text(text: str, known: Collection[str] = ()) -> str:
-    return _hide(text, Echoes(known) if known else None)
+    return _hide(text, Secrets.of(known))
 
 
-def _hide(text: str, echoes: Echoes | None) -> str:
+def _hide(text: str, secrets: Secrets) -> str:
     cover = bytearray()
-    for start, end in chain(
-        credentials.url_passwords(text), credentials.assigned(text), echoes.within(text) if echoes else ()
-    ):
+    for start, end in chain(credentials.url_passwords(text), credentials.assigned(text), secrets.within(text)):
         cover = cover or bytearray(len(text))
         cover[start:end] = b"\1" * (end - start)
     if not cover:
@@ -98,14 +96,14 @@ def leaves(value: Any) -> Iterator[str]:
 
 def mask(value: Any, fields: Collection[str] = (), known: Collection[str] = ()) -> tuple[Any, Taken]:
     """The value with its secrets hidden, and what was taken from where."""
-    echoes = Echoes(frozenset(known)) if known else None
+    secrets = Secrets.of(known)
 
     def walk(item: Any) -> tuple[Any, Taken]:
         if isinstance(item, str):
-            hidden = _hide(item, echoes)
+            hidden = _hide(item, secrets)
             return hidden, None if hidden == item else [item]
         if not isinstance(item, dict | list | tuple):
-            is_echo = echoes is not None and type(item) in (int, float) and str(item) in echoes.secrets
+            is_echo = bool(secrets) and type(item) in (int, float) and str(item) in secrets
             return (MASK, [item]) if is_echo else (item, None)
         shown, taken = [], {}
         for key, inner, is_secret in _items(item, fields):
@@ -124,9 +122,16 @@ def mask(value: Any, fields: Collection[str] = (), known: Collection[str] = ()) 
         if not isinstance(key, str) or len(key) < SHORTEST_HUNTED:
             return key
         # The password "password" must not take its own field's name with it.
-        return key if key.isalpha() and _names_secret(key, fields) else _hide(key, echoes)
+        return key if key.isalpha() and _names_secret(key, fields) else _hide(key, secrets)
 
     return walk(value)
+
+
+def find_and_mask(value: Any, fields: Collection[str] = (), known: Collection[str] = ()) -> tuple[Any, Taken]:
+    """`mask`, with the value's own secrets hunted too. They are added to `known` if that is a `Secrets`."""
+    secrets = Secrets.of(known)
+    secrets.update(find_secrets(value, fields))
+    return mask(value, fields, secrets)
 
 
 def _numbered(keys: list[Any]) -> Iterator[Any]:

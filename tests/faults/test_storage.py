@@ -22,7 +22,7 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX fil
 
 @pytest.fixture
 def path(tmp_path):
-    return tmp_path / "journal.db"
+    return tmp_path / "a journal #1 100% é.db"
 
 
 async def use(path, invoices=(4021,)):
