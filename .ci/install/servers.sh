@@ -2,7 +2,6 @@
 servers="${SAGAFLOW_TEST_TOOLS:-$HOME/.cache/sagaflow-ci}/servers"
 if [ "$(node -p 'parseInt(process.versions.node) >= 22' 2>/dev/null)" != true ]; then
   [ -x "$servers/node/bin/node" ] || micromamba create -y -q -p "$servers/node" -c conda-forge 'nodejs>=24'
-  export SAGAFLOW_TEST_NODE="$servers/node/bin/node"
 fi
 if [ ! -x "$servers/node_modules/.bin/conformance" ]; then
   mkdir -p "$servers"

@@ -44,10 +44,16 @@ class FileUndo:
         if served and not any(map(os.path.isdir, served)):
             raise CannotUndo("the folders that the upstream serves are not on this machine")
         paths = self._resolve(arguments.data, served)
+        single = filter(None, [self._rule.makes_folder, *(self._rule.moves or ())])
+        if not paths or not all(isinstance(arguments.data.get(name), str) for name in single):
+            raise CannotUndo("the call does not name the files that it changes")
         for path in paths:
             await self._folders.prove_shared(path, served)
         homes = sorted({home for path in paths if (home := home_of(path, served))})
-        place = {"host": self._host, "folders": homes, "client_roots": self._folders.from_client, "paths": paths}
+        place: State = {"host": self._host, "folders": homes, "client_roots": self._folders.from_client, "paths": paths}
+        # Some servers act on a link and others on its target, so both are kept.
+        if links := self._folders.links(named_paths(arguments.data, self._rule.path_arguments), served):
+            place["through"] = links
         try:
             reader = await self._read(place, None, [os.path.realpath(folder) for folder in served])
             for path, node in reader.tree.items():
@@ -89,7 +95,7 @@ class FileUndo:
         # The rule lists paths, then the folder, then the two ends of a move.
         kept, moved = (paths[:-2], paths[-2:]) if rule.moves else (paths, [])
         kept, made = (kept[:-1], kept[-1:]) if rule.makes_folder else (kept, [])
-        for path in dict.fromkeys(kept):
+        for path in dict.fromkeys([*kept, *place.get("through", ())]):
             reader.whole(path)
         if moved:  # a move is undone by moving back, so only what it would overwrite is kept
             reader.whole(moved[0], keep=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 import unicodedata
 from collections.abc import Iterable
@@ -76,6 +77,12 @@ class Folders:
                 return real
         raise Refused(f"{path} is outside the folders that {self._upstream.name} serves: {', '.join(served)}")
 
+    def links(self, paths: list[str], served: list[str]) -> list[str]:
+        """Those of the paths that are themselves links."""
+        named = [os.path.split(self.absolute(path, served)) for path in paths]
+        links = [os.path.join(_real(folder), name) for folder, name in named if os.path.islink(f"{folder}/{name}")]
+        return [link for link in links if home_of(link, served)]
+
     async def guard(self, paths: list[str], *, with_contents: bool) -> None:
         """Refuse a call that reaches the journal, its key or the policy, or, `with_contents`, a folder of theirs."""
         if not self._upstream.spec.command:
@@ -129,7 +136,7 @@ def _real(absolute: str) -> str:
     """With links followed. A name that is missing stands for one that differs only in Unicode form."""
     real = os.path.realpath(absolute)
     if os.path.lexists(real):
-        return real
+        return _as_on_disk(real) if sys.platform == "darwin" else real
     parent, name = os.path.split(real)
     if parent == real:
         return real
@@ -140,3 +147,12 @@ def _real(absolute: str) -> str:
             name = next((one for one in os.listdir(parent) if unicodedata.normalize("NFC", one) == wanted), name)
     found = os.path.join(parent, name)
     return found if found == real else os.path.realpath(found)
+
+
+def _as_on_disk(path: str) -> str:
+    """macOS finds a file under any case, and restoring it under that spelling would rename it."""
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        if name not in (names := os.listdir(folder)):
+            return os.path.join(folder, next((one for one in names if _folded(one) == _folded(name)), name))
+    return path

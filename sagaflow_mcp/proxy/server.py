@@ -77,11 +77,11 @@ class Proxy:
         journal: Location = None,
         one_client: bool = True,
         approve_in_client: bool = False,
-        offers: frozenset[str] = ALL_CAPABILITIES,
         clock: Clock | None = None,
     ) -> None:
         self.setup, policy = setup, setup.policy
-        self._one_client, self._approve_in_client, self._offers = one_client, approve_in_client, offers
+        self._one_client, self._approve_in_client = one_client, approve_in_client
+        self.offers = ALL_CAPABILITIES
         driver = driver_for(journal)
         limits: dict[str, Any] = policy.limits
         config = Config(
@@ -101,7 +101,7 @@ class Proxy:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            books = self._books = await stack.enter_async_context(connected(self.setup, offers=self._offers))
+            books = self._books = await stack.enter_async_context(connected(self.setup, offers=self.offers))
             self._refuse_mistakes()
             upstreams = [book.upstream for book in books]
             self._folders = {b.upstream: Folders(b.upstream, b.files, self._protected) for b in books if b.files}

@@ -18,6 +18,7 @@ from sagaflow_mcp.proxy.callers import Caller
 from sagaflow_mcp.proxy.expressions import evaluate, is_true
 from sagaflow_mcp.proxy.file_undo import FileUndo
 from sagaflow_mcp.proxy.folders import Folders, named_paths
+from sagaflow_mcp.proxy.policy import UndoCall
 from sagaflow_mcp.proxy.treatment import Rulebook, Treatment
 from sagaflow_mcp.proxy.upstream import NotStarted, Unanswered, text_of, value_of
 from sagaflow_mcp.server.gateway import Gateway
@@ -30,8 +31,8 @@ class UpstreamError(Exception):
     """The upstream failed, in a way that does not say whether anything changed."""
 
 
-class LocalUpstreamError(RefusedIfUnchanged):
-    pass
+class UpstreamFailed(RefusedIfUnchanged):
+    """A local upstream has answered or died, so nothing more can come of the call."""
 
 
 class _Results(Codec):
@@ -163,7 +164,7 @@ class WrappedTool:
         bare = said.removeprefix(f"Error executing tool {tool}: ").removeprefix("Error: ")
         if any(text.startswith(refusal) for refusal in self.rule.refusals for text in (said, bare)):
             raise Refused(said)
-        raise (LocalUpstreamError if upstream.local else UpstreamError)(said)
+        raise (UpstreamFailed if upstream.local else UpstreamError)(said)
 
     async def _check(self, arguments: Arguments) -> CallToolResult:
         step = current_step()
@@ -192,7 +193,7 @@ class WrappedTool:
         scope = {"args": step.args, "before": step.before, "result": value_of(result)}
         try:
             calls = [
-                (call.tool, Schema(self.upstream.tools[call.tool]).parse(evaluate(call.args, scope)).data)
+                (call.tool, self._filled_in(call, scope))
                 for call in self.rule.undo
                 if call.when is None or is_true(evaluate(call.when, scope))
             ]
@@ -206,6 +207,14 @@ class WrappedTool:
                 if number:
                     raise UpstreamError(f"{tool} was refused after an earlier part of the undo ran: {error}") from None
                 raise
+
+    def _filled_in(self, call: UndoCall, scope: dict[str, Any]) -> dict[str, Any]:
+        arguments = evaluate(call.args, scope)
+        for name in call.args.keys() - arguments.keys():
+            # Sent without it, an undo could reach much more than the step did.
+            if any(root == "result" for root, *_ in expressions.references(call.args[name])):
+                raise Refused(f"the step's result has no {call.args[name]}")
+        return Schema(self.upstream.tools[call.tool]).parse(arguments).data
 
 
 def _hook(expression: str | None) -> Hook[Any] | None:

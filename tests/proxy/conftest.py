@@ -2,10 +2,16 @@ from contextlib import asynccontextmanager
 
 import pytest
 from mcp import Client
+from mcp.client._memory import InMemoryTransport
 
 from sagaflow_mcp.proxy.server import Proxy
 from sagaflow_mcp.proxy.setup import prepare
-from tests.proxy.support import Agent
+from tests.proxy.support import Agent, Ledger
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger.jsonl")
 
 
 @pytest.fixture
@@ -21,7 +27,7 @@ def wrap(journal, tmp_path):
         setup = prepare(command, url=url, headers=headers, policy=path)
         async with (
             Proxy(setup, journal=journal, **(proxy_options or {})) as proxy,
-            Client(proxy.server, cache=None, **client_options) as client,
+            Client(InMemoryTransport(proxy.server), cache=None, **client_options) as client,
         ):
             yield Agent(client, proxy)
 

@@ -1,6 +1,7 @@
 """Finding the real servers, and acting as an agent and as a person."""
 
 import asyncio
+import json
 import os
 import shutil
 import stat
@@ -29,11 +30,6 @@ def git_server():
     if not program:
         pytest.skip("mcp-server-git is not installed: source .ci/install/servers.sh")
     return [program]
-
-
-def desk(ledger, *arguments):
-    """A legacy server that starts in a moment, and writes each effect to `ledger`."""
-    return [sys.executable, "-S", str(Path(__file__).with_name("desk_server.py")), str(ledger), *arguments]
 
 
 def receipt(result):
@@ -102,3 +98,30 @@ class Agent:
     async def undo_as_person(self, step_id, *, force=False):
         request = undo_requests.Request(ids=[step_id], tenant="default", by="reviewer", force=force)
         return await undo_requests.undo(self.proxy.engine, request)
+
+
+FIXTURE = [sys.executable, str(Path(__file__).with_name("fixture_server.py"))]
+UNDOABLE = """
+[tools.open_ticket]
+undo = { tool = "close_ticket", args = { id = "result.id" } }
+refusals = "No such"
+"""
+WITH_STATE = UNDOABLE + """state = { tool = "list_tickets", select = "contains(result, args.title)" }\n"""
+
+
+class Ledger:
+    """What a desk server has really done."""
+
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+
+    def __call__(self, kind):
+        return [entry[kind] for entry in self.entries() if kind in entry]
+
+    def entries(self):
+        return [json.loads(line) for line in self.path.read_text().splitlines()]
+
+    def server(self, *flags):
+        """A legacy server that starts in a moment."""
+        return [sys.executable, "-S", str(Path(__file__).with_name("desk_server.py")), str(self.path), *flags]

@@ -10,6 +10,8 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 
 from sagaflow_mcp.proxy import file_undo
+from sagaflow_mcp.proxy.server import Proxy
+from sagaflow_mcp.proxy.setup import prepare
 from tests.proxy.support import SAGAFLOW, Agent, node_server, picture, receipt, text
 
 CONTENTS = {
@@ -184,11 +186,9 @@ async def test_nothing_outside_the_served_folders_is_touched(wrap, root, server,
     assert picture(outside) == original
 
 
-async def test_the_journal_its_key_and_the_policy_are_out_of_reach(wrap, tmp_path):
+async def test_the_journal_its_key_and_the_policy_are_out_of_reach(tmp_path):
     (tmp_path / "own").mkdir()
     journal = tmp_path / "own/journal.db"
-    from sagaflow_mcp.proxy.server import Proxy
-    from sagaflow_mcp.proxy.setup import prepare
 
     (policy := tmp_path / "policy.toml").write_text("")
     (tmp_path / "alias").symlink_to(f"{journal}.key")
