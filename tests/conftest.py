@@ -77,7 +77,7 @@ def journal(request, tmp_path, scratch_home, monkeypatch):
         monkeypatch.setenv("SAGAFLOW_TEMPORAL", request.getfixturevalue("temporal").address)
     if backend == "sqlite":
         return str(tmp_path / "journal.db")
-    return request.getfixturevalue("postgres").new_journal()
+    return request.getfixturevalue("postgres").empty_journal() + "&lease=2"
 
 
 @pytest.fixture

@@ -11,6 +11,12 @@ import time
 import uuid
 from pathlib import Path
 
+_EMPTY = """DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = current_schema() AND tablename !~ 'format$' LOOP
+        EXECUTE format('DELETE FROM %I', name);
+    END LOOP;
+END $$"""
+
 
 class NotInstalled(Exception):
     pass
@@ -55,6 +61,7 @@ class Postgres:
         self.url = f"postgresql://sagaflow:{self.PASSWORD}@127.0.0.1:{self.port}/postgres"
         self.folder = Path(tempfile.mkdtemp(prefix="sagaflow-postgres-"))
         self._settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": "", "port": self.port, **settings}
+        self._reused = None
         self._as = {"cwd": self.folder}
         (self.folder / "password").write_text(self.PASSWORD)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
@@ -98,6 +105,13 @@ class Postgres:
         self.sql(f"CREATE SCHEMA {name}")
         return f"{self.url}?options=-csearch_path%3D{name}"
 
+    def empty_journal(self):
+        """Like `new_journal`, but the last one's tables are emptied and used again: making them is the slow part."""
+        if self._reused is None:
+            self._reused = self.new_journal()
+        self.sql(_EMPTY, self._reused)
+        return self._reused
+
     def __enter__(self):
         return self
 
@@ -140,4 +154,4 @@ def temporal(port=None):
 def nginx(config, folder, port):
     path = Path(folder) / "nginx.conf"
     path.write_text(config)
-    return Child([program("nginx"), "-p", str(folder), "-c", str(path), "-e", "stderr"], port)
+    return Child([program("nginx"), "-p", str(folder), "-c", str(path), "-e", "error.log"], port)

@@ -34,13 +34,10 @@ def _server_driver(scheme: str, url: str, prefix: str | None) -> SharedDriver:
     if not url.startswith(("postgresql://", "postgres://")):
         raise JournalError(f"a journal is a file's path or a postgresql:// URL, and this starts with {scheme}:/.")
     try:
-        from sagaflow_mcp.journal.postgres.driver import DEFAULT_LEASE_SECONDS, PostgresDriver
+        from sagaflow_mcp.journal.postgres.driver import PostgresDriver
     except ImportError as error:
         raise JournalError("a PostgreSQL journal needs an extra: pip install 'sagaflow-mcp[postgres]'") from error
-    try:
-        return PostgresDriver(url, prefix, lease=float(os.environ.get("SAGAFLOW_LEASE") or DEFAULT_LEASE_SECONDS))
-    except ValueError:
-        raise JournalError("SAGAFLOW_LEASE must be a number of seconds, from 1 to 86400.") from None
+    return PostgresDriver(url, prefix)
 
 
 def location_of(driver: AnyDriver) -> str:

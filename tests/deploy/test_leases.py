@@ -14,14 +14,13 @@ from tools import servers
 
 
 @pytest.fixture
-async def replicas(url, relay, monkeypatch):
+async def replicas(url, relay):
     """Two replicas with the same tools. The first reaches the database through the relay."""
     async with AsyncExitStack() as stack:
 
         async def start(add_tools):
             flows = []
-            for journal, lease in ((relay.to(url), "1"), (url, "60")):
-                monkeypatch.setenv("SAGAFLOW_LEASE", lease)
+            for journal in (f"{relay.to(url)}&lease=1", url):
                 flows.append(flow := SagaFlow("shop", journal=journal))
                 add_tools(flow)
                 await flow.__aenter__()

@@ -108,9 +108,8 @@ async def test_the_look_up_waits_for_the_database_while_new_writes_are_refused(u
     assert (await kept, await journal.write(count_up)) == (1, 2)
 
 
-async def test_a_writer_that_stalls_with_the_lock_loses_it_and_writes_once(url, open_journal, monkeypatch):
-    monkeypatch.setenv("SAGAFLOW_LEASE", "1")
-    stalled, other = await open_journal(url), await open_journal(url)
+async def test_a_writer_that_stalls_with_the_lock_loses_it_and_writes_once(url, open_journal):
+    stalled, other = await open_journal(f"{url}&lease=1"), await open_journal(url)
     holding, go_on = threading.Event(), threading.Event()
 
     def stall(tx):
@@ -176,10 +175,9 @@ async def test_a_wrong_url_is_explained_without_its_password(postgres, open_jour
 
 
 @pytest.mark.parametrize("lease", ["soon", "0", "-1", "nan", "inf"])
-def test_a_wrong_lease_is_refused(url, monkeypatch, lease):
-    monkeypatch.setenv("SAGAFLOW_LEASE", lease)
-    with pytest.raises(JournalError, match="SAGAFLOW_LEASE"):
-        driver_for(url)
+def test_a_wrong_lease_is_refused(url, lease):
+    with pytest.raises(JournalError, match="number of seconds"):
+        driver_for(f"{url}&lease={lease}")
 
 
 def test_a_missing_extra_names_the_install_command(url, monkeypatch):

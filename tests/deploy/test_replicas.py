@@ -73,7 +73,7 @@ async def test_three_replicas_survive_a_kill_a_stop_and_a_database_restart(tmp_p
     site, ports = Site(tmp_path), [servers.free_port() for _ in range(3)]
     with started(servers.Postgres) as postgres, balancer(tmp_path, ports) as nginx:
         url = postgres.new_journal()
-        settings = {"SAGAFLOW_JOURNAL": url, "SAGAFLOW_LEASE": "2", "REPLICA_FOLDER": str(tmp_path)}
+        settings = {"SAGAFLOW_JOURNAL": f"{url}&lease=2", "REPLICA_FOLDER": str(tmp_path)}
         replicas = [command("serve", SERVER, "--stateless", "--port", port, **settings) for port in ports]
         await until(lambda: all(map(servers.is_listening, ports)))
         agents = Agents(nginx.address)

@@ -36,7 +36,7 @@ async def starter(url, tmp_path, monkeypatch):
         yield flow, served["trip"]
 
 
-async def test_a_saga_on_temporal_survives_its_worker_being_killed(starter, temporal, command, tmp_path):
+async def test_a_saga_on_temporal_survives_its_worker_being_killed(starter, url, temporal, command, tmp_path):
     (flow, trip), site = starter, Site(tmp_path)
     plans = {
         "after-checked-hotel": ["flight", "checked-hotel", "car"],
@@ -46,7 +46,7 @@ async def test_a_saga_on_temporal_survives_its_worker_being_killed(starter, temp
     for name in plans:
         site.hold(name)
     runs = [(await trip.start(items)).run_id for items in plans.values()]
-    doomed = command("worker", SERVER, "--temporal", temporal.address, SAGAFLOW_LEASE="3")
+    doomed = command("worker", SERVER, "--temporal", temporal.address, SAGAFLOW_JOURNAL=f"{url}&lease=3")
     for name in plans:
         await site.holder(name, [doomed])
     doomed.kill()
@@ -70,7 +70,7 @@ async def test_a_saga_on_temporal_survives_its_worker_being_killed(starter, temp
 
 
 async def test_a_worker_on_the_built_in_engine_finishes_its_step_when_told_to_stop(starter, command, tmp_path):
-    (flow, trip), site = starter, Site(tmp_path)
+    (_, trip), site = starter, Site(tmp_path)
     site.hold("after-flight")
     handle, worker = await trip.start(["flight"]), command("worker", SERVER)
     (await site.holder("after-flight", [worker])).terminate()

@@ -25,7 +25,6 @@ from sagaflow_mcp.journal.queries import Rows
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError
 
-DEFAULT_LEASE_SECONDS = 10.0
 _READERS = 4
 _PATIENCE_SECONDS_MIN = 10.0
 _LOCK_KEY = "'saga_format'::regclass::oid"
@@ -52,15 +51,13 @@ def copied_key_path(check: str) -> Path:
 
 
 class PostgresDriver(SharedDriver):
-    def __init__(self, url: str, prefix: str | None = None, *, lease: float = DEFAULT_LEASE_SECONDS) -> None:
-        if not 1 <= lease <= 86400:
-            raise ValueError("The lease must be from 1 to 86400 seconds.")
+    def __init__(self, url: str, prefix: str | None = None) -> None:
         self.address = Address(url)
         self._prefix = prefix or schema.DEFAULT_PREFIX
         self.rename = schema.renamer(self._prefix)
         self.url, self.place = url, self.address.shown
         self.key_path = _key_folder() / "postgres.key"
-        self.owners: Leases = Leases(self._connect, lease)
+        self.owners: Leases = Leases(self._connect, self.address.lease)
         self.index = StemIndex()
         self._wait = _PATIENCE_SECONDS_MIN
         self._name, self._batch = secrets.token_hex(8), 0
