@@ -13,14 +13,15 @@ from sagaflow_mcp.engine.claims import Options
 from sagaflow_mcp.engine.core import Config, Engine
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.journal.driver import Driver
+from sagaflow_mcp.journal.driver import AnyDriver
 from sagaflow_mcp.journal.location import Location, driver_for
 from sagaflow_mcp.journal.transaction import Stale, Transaction
 from sagaflow_mcp.model.errors import Refused, SagaFlowError
 from sagaflow_mcp.model.records import Event, Run, RunKind, RunStatus, Turn
 from sagaflow_mcp.model.settings import Retry
 
-Source = Location | Callable[[], Driver]
+Source = Location | Callable[[], AnyDriver]
+_CASE_SECONDS_MAX = 120  # a driver that hangs fails, rather than hanging the suite
 
 
 class Bench:
@@ -281,8 +282,9 @@ async def check_journal(journal: Source, cases: str | Iterable[str] = JOURNAL_CA
         async with AsyncExitStack() as stack:
             bench = Bench(journal, stack)
             try:
-                bench.engine = await bench.connect()
-                await _CASES[name](bench)
+                async with asyncio.timeout(_CASE_SECONDS_MAX):
+                    bench.engine = await bench.connect()
+                    await _CASES[name](bench)
             except Exception as error:
                 error.add_note(f"in the journal conformance case {name}")
                 raise

@@ -5,6 +5,8 @@
 14, 15 the_outbox...; 16 only_the_runs_of_an_owner...
 """
 
+import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -25,7 +27,8 @@ async def test_a_driver_factory_with_a_prefix_passes_every_case_on_one_database(
 async def test_the_suite_fails_a_driver_that_does_not_roll_back(tmp_path):
     class Careless(SqliteDriver):
         def rollback(self):
-            self.commit()
+            with suppress(sqlite3.Error):  # there may be no transaction
+                self.commit()
 
     with pytest.raises(AssertionError) as caught:
         await check_journal(lambda: Careless(tmp_path / "careless.db"))
