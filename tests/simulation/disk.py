@@ -17,16 +17,14 @@ class Disk:
     """A history is one SQLite transaction, rolled back at its end. Savepoints stand for commits and syncs."""
 
     def __init__(self):
-        driver = SqliteDriver(None)
-        driver.open(0)
-        self.execute = driver.begin(sync=False, wait=0)
-        self.execute("SAVEPOINT empty", ())
-        self.execute("SAVEPOINT synced", ())
+        self._driver = SqliteDriver(None)
+        self._driver.open(0)
         self.unsynced = set()  # (id, status) of the changes that a power cut would lose
         self._changes = 0
 
     def wipe(self):
-        self.execute("ROLLBACK TO empty", ())
+        self._driver.rollback()
+        self.execute = self._driver.begin(sync=False, wait=0)
         self.execute("SAVEPOINT synced", ())
         self.unsynced.clear()
 
@@ -111,6 +109,7 @@ class FaultyDriver:
     def commit(self):
         if self.world.happens("failed write"):
             raise DiskFault
+        self.world.note("write", self.process.number)
         self.synced, self._writing = self.disk.commit(self._sync), False
         if self.world.happens("commit without an answer"):
             raise DiskFault

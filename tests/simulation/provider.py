@@ -24,7 +24,7 @@ class Provider:
         self._keys = {}  # key: when it was first honoured
 
     def stands(self, step_id):
-        return step_id in self.on_the_way or (step_id in self.effects and step_id not in self.reversed)
+        return step_id not in self.reversed if step_id in self.effects else step_id in self.on_the_way
 
     def fence(self, key):
         """From now on, no request that is on the way under this key can take effect."""
@@ -38,6 +38,7 @@ class Provider:
     async def _request(self, process, key, apply, *, may_be_late=True, may_hang=False):
         world = self.world
         await self._travel(process)
+        world.note("request", process.number, key)
         if world.happens("refusal"):
             raise Refused("declined")
         if world.happens("lost request"):

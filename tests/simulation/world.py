@@ -68,8 +68,9 @@ class Process(Observer):
         self.loop.call_soon(self._start)
 
     def _start(self):
+        others = len(self.loop.tasks)
         self.worker.start()
-        self.loop.pollers = set(self.loop.tasks)
+        self.loop.pollers = set(self.loop.tasks[others:])
 
     def _committed(self, row):
         self.world.note("commit", self.number, row.id, row.status)
