@@ -56,7 +56,9 @@ class Promises:
 
     def before_undo_request(self, process, step_id, result):
         self.require(result == step_id, f"the undo of {step_id} was given the result {result}")
-        if step := self._require_intent(process, step_id, "undoing"):
+        step = self._require_intent(process, step_id, "undoing")
+        # A run goes past a step that is unknown, and after a restart it may find that step settled.
+        if step and "resolved" not in step.detail and "settles" not in step.detail:
             undoer = step.detail["undo"]["run_id"]
             in_order = step.start_order <= self._undone_down_to.get(undoer, step.start_order)
             self.require(in_order, f"order: {undoer} undid {step_id} after an earlier step")
