@@ -43,7 +43,7 @@ _BY_FILE = {
         ("a later refusal clears no doubt", "in_doubt = in_doubt or not refused", "in_doubt = not refused"),
         ("only what is safe is retried", "if not in_doubt or key_is_honoured(work, step):", "if True:"),
         ("providers forget keys", "<= work.engine.limits.provider_key_window", "<= 1e9"),
-        ("a failed check settles nothing", "        if work.action.is_refusal(error):", "        if True:"),
+        ("a failed check settles nothing", "if work.action.is_refusal(error) and", "if True and"),
         ("an outcome is kept until written", "write(write, keep=True)", "write(write)"),
         ("an outcome is synced", "write(write, keep=True)", "write(write, keep=True, sync=False)"),
     ],
