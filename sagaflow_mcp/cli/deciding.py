@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from sagaflow_mcp.cli import finding, printing
+from sagaflow_mcp.cli import finding, printing, reading
 from sagaflow_mcp.cli.clients.files import configured_variables
 from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, QUEUED, confirm, fail, has_terminal, insist, parse_json, say
 from sagaflow_mcp.engine import decisions, history
@@ -36,7 +36,7 @@ def launcher(engine: Engine, force: bool) -> Launcher:
 
 def why_waiting(error: NotCarriedOut) -> str:
     mend = " Set the variables as they were and ask again, or add --force." if error.mismatch else ""
-    return f"NOT DONE: {error.message}{mend}"
+    return f"NOT FINISHED: {error.message}{mend}"
 
 
 async def _carry_out(engine: Engine, run_id: str, force: bool) -> Run:
@@ -55,7 +55,7 @@ async def _present(engine: Engine, step: Step) -> tuple[dict[str, Any], Run]:
             say(f"The rest of its saga ({printing.count(len(others), 'step')}, latest last)", bold=True)
             printing.trail(others[-_TRAIL_STEPS:])
             say()
-    printing.step(view)
+    await reading.print_step(engine, view)
     say()
     return view, run
 
@@ -116,11 +116,20 @@ async def approve(
         shown = decisions.digest(step)
         await decisions.approve(engine, step.id, by=os_user(), reason=reason, shown=shown, arguments=arguments)
         say("Approved.")
-    run = await _carry_out(engine, step.run_id, force)
-    _report_approved(await engine.step(step.id), run)
-    result = await engine.masked_value((await engine.step(step.id)).result)
-    if result is not None:
-        printing.section("Result", display.value_lines(result), 40)
+    waiting = None
+    try:
+        async with launcher(engine, force) as servers:
+            await servers.carry_out(step.run_id)
+    except NotCarriedOut as error:
+        waiting = error
+    step = await engine.step(step.id)
+    if waiting and step.status == "approved":
+        fail(why_waiting(waiting), QUEUED)
+    if (result := await engine.masked_value(step.result)) is not None:
+        printing.section("Result", display.value_lines(result), printing.VALUE_LINES_MAX)
+    _report_approved(step, await engine.run(step.run_id))
+    if waiting:
+        fail(f"The rest of its saga is {why_waiting(waiting)}", QUEUED)
 
 
 def _report_approved(step: Step, run: Run) -> None:
@@ -132,7 +141,7 @@ def _report_approved(step: Step, run: Run) -> None:
         say("It has not run yet. It runs once its saga is committed and all of the saga's proposals are approved.")
     elif step.status == "proposed":
         fail(f"NOT DONE: {step.detail['proposal']['why']}. Look again with sagaflow-mcp approve {step.id}")
-    elif step.status == "unknown":
+    elif step.status in ("unknown", "started"):
         fail(
             f"It may or may not have happened: {step.detail.get('error')}. "
             f"Find out, then run sagaflow-mcp resolve {step.id} with --applied or --not-applied."

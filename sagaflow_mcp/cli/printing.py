@@ -13,14 +13,14 @@ from sagaflow_mcp.model import display, views
 from sagaflow_mcp.model.records import Step
 
 _STATUS_COLOURS = {
-    **dict.fromkeys(("completed",), "green"),
+    "completed": "green",
     **dict.fromkeys(("proposed", "approved", "started", "undoing", "running"), "yellow"),
     **dict.fromkeys(("unknown", "undo_failed", "failed"), "red"),
     **dict.fromkeys(("undone", "compensated"), "cyan"),
 }
 _DIFF_MARKS = {"same": (" ", None), "removed": ("-", "red"), "added": ("+", "green"), "skipped": ("…", "cyan")}
 _LAST_COLUMN_MIN = 30
-_STATE_LINES_MAX = 40
+VALUE_LINES_MAX = 40
 
 
 def local_time(timestamp: str) -> str:
@@ -92,9 +92,9 @@ def _heading(name: str, status: str, row_id: str) -> None:
     typer.echo(f"{styled(name, bold=True)}  {styled(status, _STATUS_COLOURS.get(status))}  {styled(row_id)}")
 
 
-def step(view: Mapping[str, Any], *, full: bool = False) -> None:
+def step(view: Mapping[str, Any], diffs: Mapping[str, tuple[Any, Any]], *, full: bool = False) -> None:
     """Everything about a step. Its arguments are never cut short."""
-    proposal, most = view.get("proposal", {}), None if full else _STATE_LINES_MAX
+    proposal, most = view.get("proposal", {}), None if full else VALUE_LINES_MAX
     waiting = view["status"] in ("proposed", "approved")
     _heading(view["tool"], view["status"], view["step_id"])
     fields(
@@ -125,12 +125,10 @@ def step(view: Mapping[str, Any], *, full: bool = False) -> None:
         changes("Edited by the approver", view["arguments_before_edit"], view["arguments"])
     if view.get("result") is not None:
         section("Result", display.value_lines(view["result"]), most)
-    if "before" in view and "after" in view:
-        changes("Before and after", view["before"], view["after"])
-    elif "before" in view:
+    if "before" in view and "after" not in view:
         section("What it would change" if waiting else "Before", display.value_lines(view["before"]), most)
-    if "found_by_undo" in view:
-        changes("Changed since, as the undo found it", view.get("after"), view["found_by_undo"])
+    for title, (old, new) in diffs.items():
+        changes(title, old, new)
     for title, attempts in (("Attempts", view["attempts"]), ("Undo attempts", view.get("undo", {}).get("attempts"))):
         if attempts and len(attempts) > 1:
             section(title, [f"{local_time(one['at'])}  {one['outcome']}  {one.get('error', '')}" for one in attempts])

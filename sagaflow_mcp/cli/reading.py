@@ -3,11 +3,11 @@
 import asyncio
 import json
 from dataclasses import replace
-from typing import TextIO
+from typing import Any, TextIO
 
 from sagaflow_mcp.cli import finding, printing
 from sagaflow_mcp.cli.common import print_json, say
-from sagaflow_mcp.engine import history, intents
+from sagaflow_mcp.engine import file_states, history, intents
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import views
@@ -63,7 +63,17 @@ async def show(engine: Engine, given: str, as_json: bool, full: bool) -> None:
     elif isinstance(row, Run):
         printing.run(view)
     else:
-        printing.step(view, full=full)
+        await print_step(engine, view, full=full)
+
+
+async def print_step(engine: Engine, view: dict[str, Any], *, full: bool = False) -> None:
+    pairs = {"Before and after": ("before", "after"), "Changed since, as the undo found it": ("after", "found_by_undo")}
+    diffs = {
+        title: await file_states.comparable(engine, view.get(old), view[new], view["arguments"])
+        for title, (old, new) in pairs.items()
+        if new in view
+    }
+    printing.step(view, diffs, full=full)
 
 
 def _advice(step: Step) -> str:

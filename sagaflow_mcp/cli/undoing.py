@@ -13,22 +13,26 @@ from sagaflow_mcp.engine.launching import Launcher, Tick
 from sagaflow_mcp.engine.undo_requests import UNDO_TOOL, Request, UndoReport
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import views
-from sagaflow_mcp.model.records import Run, Step
+from sagaflow_mcp.model.records import PENDING, Run, Step
 from sagaflow_mcp.model.search import Search
 
 _IDS_PER_QUERY = 500
 
 
+def _is_live(step: Step) -> bool:
+    return (step.stands and step.tool != UNDO_TOOL) or (step.is_write and step.status in PENDING)
+
+
 async def ids_matching(engine: Engine, search: Search) -> list[str]:
-    """The standing writes that match. An open saga whose work all matches is named whole, so that it stops too."""
+    """The standing and proposed writes that match. An open saga that matches throughout is named whole, to stop it."""
     by_run: dict[str, list[str]] = {}
     async for step in finding.every_step(engine, search):
-        if step.stands and step.tool != UNDO_TOOL:
+        if _is_live(step):
             by_run.setdefault(step.run_id, []).append(step.id)
     ids = []
     for run_id, step_ids in by_run.items():
         whole = (await engine.run(run_id)).is_open and len(step_ids) == sum(
-            step.stands for step in await engine.journal.read(queries.steps_of(run_id))
+            map(_is_live, await engine.journal.read(queries.steps_of(run_id)))
         )
         ids += [run_id] if whole else step_ids
     return ids

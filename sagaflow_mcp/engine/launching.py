@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from sagaflow_mcp.engine import decisions, intents, takeover, target, undo_requests
+from sagaflow_mcp.engine import decisions, intents, takeover, target, undo_requests, unwinding
 from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.started import StartedServer, is_starting
 from sagaflow_mcp.engine.undo_requests import Queued, Request, UndoReport
@@ -76,7 +76,7 @@ class Launcher:
         await asyncio.gather(*(server.stop(self.engine.limits.wait) for server in started.values()))
 
     async def undo(self, request: Request, tick: Tick | None = None) -> tuple[UndoReport, list[NotCarriedOut]]:
-        """Queue an undo or its preview and see it through. The report leaves out the runs that are still waiting."""
+        """Queue an undo or its preview and see it through. Of a run that is waiting, the report has only the undone."""
         queued = await undo_requests.queue(self.engine, request)
         done, waiting = Queued(report=queued.report), []
         try:
@@ -88,6 +88,11 @@ class Launcher:
                     done.runs.append(run)
                 except NotCarriedOut as error:
                     waiting.append(error)
+                    steps = await self.engine.journal.write(partial(unwinding.covered, run=run), sync=False)
+                    earlier = done.report.get("already_undone", ())
+                    done.report["undone"] += [
+                        one.id for one in steps if one.status == "undone" and one.id not in earlier
+                    ]
             return await undo_requests.collect(self.engine, done), waiting
         finally:
             for run in queued.runs if request.preview else ():

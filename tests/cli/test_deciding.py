@@ -85,11 +85,12 @@ async def test_undo_since_previews_and_lists_what_stands(desk, do, ledger):
     script("undo").says(2, "Name what to undo")
 
 
-async def test_undo_since_stops_an_open_saga(desk, do, ledger):
+async def test_undo_since_stops_an_open_saga_and_withdraws_proposals(desk, do, ledger):
+    await do("send_email", to="b")
     run = await begin(desk)
     await do("charge", invoice=1, cents=5, saga_run_id=run)
     email = await do("send_email", to="a", saga_run_id=run)
-    (await at_terminal("undo", "--since", "5m")).says(0, "stops 1 open saga", "1 step undone, 1 withdrawn")
+    (await at_terminal("undo", "--since", "5m")).says(0, "stops 1 open saga", "1 step undone, 2 withdrawn")
     assert (await desk.inspect(email))["status"] == "withdrawn"
 
 
@@ -129,7 +130,7 @@ async def test_a_pause_holds_even_approved_writes(do, ledger):
     script("pause").says(0)
     with pytest.raises(SagaFlowError, match="paused"):
         await do("charge", invoice=1, cents=5)
-    (await at_terminal("approve", email)).says(3, "NOT DONE", "paused")
+    (await at_terminal("approve", email)).says(3, "NOT FINISHED", "paused")
     assert ledger() == []
     (await at_terminal("resume")).says(0)
     await do("charge", invoice=1, cents=5)
