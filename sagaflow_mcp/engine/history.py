@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sagaflow_mcp.engine import decisions, proposals, reads, takeover
+from sagaflow_mcp.engine import proposals, reads, takeover
 from sagaflow_mcp.engine.core import Engine, not_found
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
@@ -119,6 +119,8 @@ async def show(engine: Engine, row: Step | Run) -> dict[str, Any]:
     }
     view.update({name: await engine.masked_value(text) for name, text in texts.items() if text is not None})
     if row.status == "proposed":
+        from sagaflow_mcp.engine import decisions  # it brings in pydantic, which listing does without
+
         view["digest"] = decisions.digest(row)
     return view
 
