@@ -14,7 +14,6 @@ from mcp.server._lifespan import split_state
 from mcp.server.context import ServerRequestContext
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import InvalidSignature, ToolError
-from mcp.server.mcpserver.resolve import resolve_arguments
 from mcp.server.mcpserver.tools import Tool
 from mcp.types import LATEST_PROTOCOL_VERSION, InputRequiredResult, ToolAnnotations
 from mcp.types import Tool as ListedTool
@@ -215,12 +214,8 @@ class GuardedServer:
 
 async def _attach(tool: FunctionTool, context: Context, arguments: Arguments) -> InputRequiredResult | None:
     """Hand the tool its Context, and whatever its resolvers ask the client for, before anything is recorded."""
-    inner = tool.tool
-    arguments.request = {inner.context_kwarg: context} if inner.context_kwarg else {}
-    if inner.resolved_params:
-        by_alias = {tool.names[name]: value for name, value in arguments.values.items()}
-        resolved = await resolve_arguments(inner.resolved_params, inner.resolver_plans, by_alias, context)
-        if isinstance(resolved, InputRequiredResult):
-            return resolved
-        arguments.request |= resolved
+    extras = await tool.injected(arguments, context)
+    if isinstance(extras, InputRequiredResult):
+        return extras
+    arguments.request = extras
     return None
