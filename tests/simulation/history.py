@@ -75,7 +75,6 @@ async def _play(world):
         await people.attend(1)
         await _come_to_rest(world)
         world.clock.offset += HOUR  # a saga that its agent forgot now closes
-        world.clock.days_skipped = True
         await _come_to_rest(world)
     world.promises.check_at_end()
 

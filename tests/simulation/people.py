@@ -70,7 +70,10 @@ class People:
         step_id = answer and answer.receipt["step_id"]
         if step_id and key is None and self.sometimes(0.2):
             self.promises.repeats[job].add(step_id)
-            await self.insist(tool, data, saga_repeat_of=step_id)
+            again = await self.insist(tool, data, saga_repeat_of=step_id)
+            if again and again.receipt["step_id"] and self.sometimes(0.3):
+                await self.undo(again.receipt["step_id"])
+            await self.call(tool, data)
         if step_id and self.sometimes(0.6 if tool in UNDOABLE else 0.1):
             await self.undo(step_id)
             if self.sometimes(0.4):

@@ -44,11 +44,14 @@ class Promises:
         provider, job = self.provider, data["job"]
         self.require(step_id not in provider.effects, f"duplicate: step {step_id} took effect twice")
         same = [one for one, call in provider.effects.items() if call == (tool, data) and one not in provider.reversed]
+        steps = [step for one in (*same, step_id) if (step := self.disk.read(queries.step(one)))]
         if self.world.clock.days_skipped and job not in self.keyed:
-            # Only what was done, and known to be done, is ever forgotten.
-            return
-        self.require(len(same) <= len(self.repeats[job]), f"duplicate: {step_id} repeats {same}, job {job}")
-        if same:
+            steps = [step for step in steps if step.status in ("started", "unknown")]  # a doubt is never forgotten
+        # Each step that an agent named allows one more, and only a call that named it may be that one.
+        unasked = [step for step in steps if step.detail.get("repeat_of") not in self.repeats[job]]
+        allowed = len(unasked) <= 1 and len(steps) <= 1 + len(self.repeats[job])
+        self.require(allowed, f"duplicate: {step_id} repeats {same}, job {job}")
+        if len(steps) > 1:
             self.world.reach("repeat on purpose ran")
 
     def before_overwrite(self, step_id, found, *expected):
@@ -70,6 +73,8 @@ class Promises:
             self._require_nothing_stands(step.run_id, said)
         if not step.is_write or step.tool == "saga_undo":
             return
+        if step.status in ("completed", "undo_failed") and step.tool != "set" and not step.undo_in_doubt:
+            self.require(step.id not in provider.reversed, f"missing effect: {said}, and its undo happened")
         if step.status == "undone":
             # A value that is back as it was needs no undo.
             self.require(step.tool == "set" or not provider.stands(step.id), f"false undone: {said}")
