@@ -215,7 +215,7 @@ async def growth(divisor: int) -> list[str]:
     for name, (usual, work_at) in SHAPES.items():
         size, costs = usual // divisor, []
         for scale in (1, 10):
-            async with new_desk(Limits()) as desk:
+            async with new_desk(Limits(wait=600)) as desk:
                 costs.append(await cost_of(work_at(desk, scale * size)))
         small, large = costs
         # A cost too small to measure counts as a floor.
