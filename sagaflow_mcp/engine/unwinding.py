@@ -26,8 +26,10 @@ async def unwind(engine: Engine, run: Run) -> None:
     steps = [step for step in await engine.journal.write(lambda tx: covered(tx, run), sync=False) if step.stands]
     for run_id in {step.run_id for step in steps if "origin" in step.detail and not hooks.action_of(engine, step)}:
         await sagas.recall(engine, await engine.run(run_id))
+    # Each step's undo reads the run's detail, and must not parse the ids of all the others to do so.
+    brief = run._replace(detail_json=run.detail_with(steps=[], then=[]))
     if run.detail.get("preview"):
-        report = await _preview(engine, run, steps)
+        report = await _preview(engine, brief, steps)
         await engine.journal.write(lambda tx: _keep_preview(tx, run, report), sync=False)
         return
     for step in steps:
@@ -36,7 +38,7 @@ async def unwind(engine: Engine, run: Run) -> None:
     reasons: dict[str, str] = {}
     blockers: dict[str | None, str] = {}
     for step in steps:
-        if reason := _held_back(step, blockers) or await undo_step(engine, run, step):
+        if reason := _held_back(step, blockers) or await undo_step(engine, brief, step):
             reasons[step.id] = reason
             _block(step, blockers)
     await engine.journal.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
