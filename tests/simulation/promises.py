@@ -17,7 +17,6 @@ class Promises:
         self.approved = defaultdict(list)  # step id: the arguments that a person said yes to
         self.repeats = defaultdict(set)  # job: the steps that an agent asked to repeat
         self.keyed = set()  # the jobs whose calls all carry one key, so that no window ends their protection
-        self.told = set()  # the steps that a caller was told had completed
         self._told_as_new = set()
         self._undone_down_to = {}
 
@@ -102,10 +101,11 @@ class Promises:
         if answer.status != "completed":
             return
         step_id = answer.step_id
-        self.told.add(step_id)
+        # A committed saga's close follows from its synced steps, so it is made again after a power cut.
+        if self.disk.read(queries.run(answer.run_id)).phase != "committed" or "plan" not in data:
+            self.require((step_id, "completed") not in self.disk.unsynced, f"unrecorded: {step_id} told before a sync")
         if not answer.replayed:
             self.require(step_id not in self._told_as_new, f"silent replay: {step_id} was given as new twice")
-            self.require((step_id, "completed") not in self.disk.unsynced, f"unrecorded: {step_id} told before a sync")
             self._told_as_new.add(step_id)
         if "plan" not in data:
             done = self.provider.effects.get(step_id)

@@ -74,8 +74,10 @@ class Process(Observer):
 
     def _committed(self, row):
         self.world.note("commit", self.number, row.id, row.status)
-        if not self.driver.synced:
-            self.world.disk.unsynced.add((row.id, row.status))
+        unsynced = self.world.disk.unsynced
+        taken_back = row.status == "completed" and (row.id, "undo_failed") in unsynced  # an undo that never ran
+        if not self.driver.synced and not taken_back:
+            unsynced.add((row.id, row.status))
 
     def on_step(self, step):
         if not self.dead:
