@@ -106,8 +106,12 @@ class SagaFlow:
     def _decorate(
         self, kind: Kind, name: str | None, undo: Function | None, options: Any, expose: bool, function: F
     ) -> F:
+        if undo is not None:
+            declaring.check_undo(name or getattr(function, "__name__", "this tool"), function, undo, options)
         tool = self._tool(function, kind, name, undo, options, expose)
-        return cast(F, verbs.guard(function, tool.action, verbs.by_name(function, tool.names)))
+        guarded = verbs.guard(function, tool.action, verbs.by_name(function, tool.names))
+        vars(guarded)["is_irreversible"] = kind == "irreversible" and options["approve"] is True
+        return cast(F, guarded)
 
     @overload
     def read(self, function: F, /) -> F: ...

@@ -217,8 +217,28 @@ def _of_result(name: str, option: str, hook: Function, *, thread: bool = True) -
             f"The {option} hook of {name} gets only the step's result, but asks for "
             f"{', '.join(one.name for one in required)}. Take one parameter, and read current_step().args."
         )
-    takes_result = any(one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD) for one in asked)
+    first = next((one for one in asked if one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD)), None)
+    # `lambda seat=seat: ...` binds a loop's variable, which the result must not replace.
+    takes_result = first is not None and (first.default is first.empty or first.default is None)
     return call if takes_result else lambda result: call()
+
+
+def check_undo(name: str, function: Function, undo: Function, options: StepOptions) -> None:
+    """Mistakes that would let an undo return without having undone anything."""
+    if getattr(undo, "is_irreversible", False) and options.get("approve") is not True:
+        raise UsageError(
+            f"The undo of {name} is a tool that needs approval, and an undo cannot wait for it. "
+            "Give undo= a plain function."
+        )
+    first = next(iter(_signature(name, "undo", undo) or ()), None)
+    if first is None or first.name not in inspect.signature(function).parameters:
+        return
+    declared = hints(function)
+    if declared.get("return", Any) not in (Any, hints(undo).get(first.name, declared.get(first.name, Any))):
+        raise UsageError(
+            f"The undo of {name} gets the step's result, but its parameter {first.name!r} is named after an "
+            f"argument. Rename the parameter, and read the argument from current_step().args[{first.name!r}]."
+        )
 
 
 def _announcer(

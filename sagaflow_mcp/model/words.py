@@ -19,7 +19,7 @@ _STOP_WORDS = frozenset(
         """a about after all an and any anything are at be been before by can did do does done for from had
         happen happened happens has have how i in is it its me my of on or our please regarding s show so
         tell that the their them there these they this those to us was we were what when where which who why
-        with you your""",
+        with you your today earlier just now recently lately far yet already""",
     )
 )
 
@@ -52,5 +52,7 @@ def record_words(*values: Any) -> set[str]:
 
 
 def query_words(query: str) -> list[str]:
-    words = dict.fromkeys(word.casefold() for word in _split(_FILLER.sub(" ", query)))
-    return [word for word in words if word not in _STOP_WORDS]
+    words = _split(_FILLER.sub(" ", query))
+    # After the first word, a capital A is a name, as in "row A".
+    kept = (word for at, word in enumerate(words) if word.casefold() not in _STOP_WORDS or (word == "A" and at))
+    return list(dict.fromkeys(word.casefold() for word in kept))

@@ -1,0 +1,14 @@
+"""Looking past a step, at what was written after it."""
+
+from sagaflow_mcp.journal.queries import Query, value
+from sagaflow_mcp.model.records import Step
+
+
+def later_step_that_reset(step: Step) -> Query[str | None]:
+    """A later step, still standing, that left the same place as it was before this one."""
+    where, place = "resource = ?", [step.resource]
+    if step.resource is None:  # then only the states show that it is the same place
+        where, place = "tool = ? AND state_before = ?", [step.tool, step.state_after]
+    sql = f"""SELECT id FROM saga_step WHERE position > ? AND server = ? AND tenant = ? AND state_after = ?
+              AND {where} AND status IN ('completed', 'undo_failed') LIMIT 1"""
+    return Query(sql, (step.position, step.server, step.tenant, step.state_before, *place), value)

@@ -1,0 +1,85 @@
+"""Ways in which an undo could say "undone" with the effect still standing."""
+
+import pytest
+
+from sagaflow_mcp import SagaError, SagaFlow, SagaFlowError, UsageError, step
+from sagaflow_mcp.testing import MemorySink
+
+
+@pytest.mark.parametrize(("resource", "changes"), [("stock", [5, -2, -3]), (None, [5, -5])])
+async def test_a_counter_that_later_steps_put_back_is_not_undone(journal, resource, changes):
+    flow, stock = SagaFlow("stock", journal=journal), [100]
+
+    @flow.step(undo=lambda added: stock.append(-added), state=lambda: sum(stock), resource=resource)
+    def adjust(by: int) -> int:
+        stock.append(by)
+        return by
+
+    async with flow:
+        ids = [(await flow.call("adjust", {"by": by})).step_id for by in changes]
+        for preview in (True, False):
+            report = await flow.undo(ids[0], preview=preview)
+            assert report["undone"] == [] and ids[-1] in report["standing"][0]["reason"]
+        assert (await flow.undo(ids))["undone"] == ids[::-1]
+    assert stock == [100, *changes, *(-by for by in reversed(changes))]
+
+
+def test_an_undo_that_expects_an_argument_is_refused():
+    flow = SagaFlow("stock", journal=":memory:")
+
+    def release(sku: str) -> None: ...
+    def reserve(sku: str) -> None: ...
+    def hold(sku: str) -> str: ...
+
+    with pytest.raises(UsageError, match=r"current_step\(\).args\['sku'\]"):
+        flow.step(undo=release)(reserve)
+    flow.step(undo=release)(hold)  # its result may well be the sku
+    with pytest.raises(UsageError, match="needs approval"):
+        flow.step(undo=flow.irreversible(release))(hold)
+
+
+async def test_a_loop_variable_bound_as_a_default_is_kept(journal):
+    flow, seats = SagaFlow("seats", journal=journal), set()
+
+    @flow.saga
+    async def book() -> None:
+        for seat in ("1A", "1B"):
+            await step("seat", lambda seat=seat: seats.add(seat), undo=lambda seat=seat: seats.discard(seat))
+        raise ValueError("no crew")
+
+    async with flow:
+        with pytest.raises(SagaError) as raised:
+            await book()
+    assert (raised.value.outcome, seats) == ("compensated", set())
+
+
+async def test_a_mistyped_result_can_be_given_again_and_the_event_says_what_was_undone(journal):
+    sink, refunded = MemorySink(), []
+    flow = SagaFlow("desk", journal=journal, sink=sink)
+
+    @flow.step(undo=refunded.append)
+    def charge() -> list[int]:
+        raise ConnectionError
+
+    async with flow:
+        with pytest.raises(SagaFlowError) as raised:
+            await flow.call("charge")
+        step_id = raised.value.receipt["step_id"]
+        await flow.resolve(step_id, applied=True, by="reviewer", result=7)
+        assert (await flow.undo(step_id))["undone"] == []
+        await flow.resolve(step_id, applied=True, by="reviewer", result=[7])
+        assert ((await flow.undo(step_id))["undone"], refunded) == ([step_id], [[7]])
+        await flow.deliver()
+    assert [step_id] in [event.data.get("undone") for event in sink.events]
+
+
+async def test_history_keeps_a_named_letter_and_drops_words_of_time(journal):
+    flow = SagaFlow("stock", journal=journal)
+
+    @flow.step(undo=lambda: None)
+    def reserve(sku: str) -> None: ...
+
+    async with flow:
+        first, second = [(await flow.call("reserve", {"sku": sku})).step_id for sku in "AE"]
+        for query, wanted in (("sku A", [first]), ("what did you reserve today?", [second, first])):
+            assert [found["step_id"] for found in (await flow.history(query))["steps"]] == wanted
