@@ -93,9 +93,13 @@ def unsuccessful(step: Step, run: Run | None, *, replayed: bool = False) -> Saga
     elif step.status in ("unknown", "started"):
         message = (
             f"{step.tool} (step {step.id}) may or may not have happened: {said}. Do not assume either. "
-            f"{_ask_person(step)} (For the tool's author: if this error means that nothing changed, raise "
-            "sagaflow_mcp.Refused or list its type in refusals=.)"
+            f"{_ask_person(step)}"
         )
+        if not step.detail.get("interrupted"):
+            message += (
+                " (For the tool's author: if this error means that nothing changed, raise sagaflow_mcp.Refused"
+                " or list its type in refusals=.)"
+            )
     else:
         code, message = "refused", f"{step.tool} did not happen: {said}. It changed nothing."
     if run is not None and run.kind != "call":

@@ -29,7 +29,9 @@ def close(
         flag=flag,
         detail_json=detail_json or run.detail_json,
     )
-    ending = {"run_id": run.id, "name": run.name, "outcome": status}
+    ending: dict[str, object] = {"run_id": run.id, "name": run.name, "outcome": status}
+    if detail_json and (report := run.detail.get("report")):
+        ending["undone"], ending["standing"] = report["undone"], [one["step_id"] for one in report["standing"]]
     if status == "completed":
         announcing = [step for step in steps if step.detail_json and step.status == "completed"]
         announcing.sort(key=lambda step: step.kind == "saga")  # a saga speaks after its steps

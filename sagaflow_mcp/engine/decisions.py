@@ -161,12 +161,17 @@ async def resolve(
     def act(tx: Transaction) -> Step:
         step = _step(tx, step_id, tenant)
         detail = step.detail
+        corrects = packed is not None and step.status == "completed" and "resolved" in detail and "undo" not in detail
         detail["resolved"] = _decision(tx, by, reason)
         if step.is_write and step.status == "undo_failed":
             detail["undo"] = {**detail["undo"], "trouble": None, "reason": None, "at": tx.now}
             step = tx.move_step(step, "undone" if applied else "completed", detail_json=encode(detail))
             closing.refresh(tx, tx.run(step.run_id))
             return step
+        if corrects:  # a result that a person left out or mistyped can be given again
+            detail.pop("note", None)
+            undoable = int(step.kind == "step")
+            return tx.move_step(step, "completed", result=packed, undoable=undoable, detail_json=encode(detail))
         if not step.is_write or step.status != "unknown":
             hint = " Resolve the steps of its run." if step.kind == "saga" else ""
             raise SagaFlowError("run_closed", f"step {step.id} is {step.status}: there is nothing to resolve.{hint}")

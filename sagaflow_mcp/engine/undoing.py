@@ -6,6 +6,7 @@ from sagaflow_mcp.engine import hooks, observing, settling
 from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.turns import TakeTurn, wait_out
 from sagaflow_mcp.engine.work import State, Work
+from sagaflow_mcp.journal.later_steps import later_step_that_reset
 from sagaflow_mcp.journal.transaction import Stale, Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import IN_FLIGHT, Attempt, Run, Step, StepStatus, Undo
@@ -89,11 +90,15 @@ class Reversal:
         before = self.work.before
         return before is not None and self.after is not None and not before.same(self.after)
 
-    def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
+    async def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
         """What to do, given what `state` shows."""
         action, step = self.work.action, self.step
         if now is not None and self._changed_state and now.same(self.work.before):
-            return "undone"
+            # +5 and then -5 leave a counter as it was, and both still stand.
+            later = None if action.idempotent else await self.work.engine.journal.read(later_step_that_reset(step))
+            if later is None or step.undo_in_doubt:
+                return "undone"
+            return "conflict", f"conflict: the later step {later} changed it back and still stands. Undo that first"
         ran = any(one["outcome"] == "undone" for one in self.undo["attempts"])  # so `state` may only be lagging
         ran = ran or step.detail.get("lease_lost", False)  # or it may yet run
         not_undone = not ran and now is not None and self._changed_state and now.same(self.after)
@@ -119,7 +124,7 @@ class Reversal:
     async def carry_out(self) -> str | None:
         work, engine, action = self.work, self.work.engine, self.work.action
         now = await work.try_state()
-        verdict = self.verdict(now)
+        verdict = await self.verdict(now)
         if verdict == "undone":
             return await self._end("undone")
         if now is not None and not now.same(self.after) and not (self.step.undo_in_doubt and "found" in self.undo):

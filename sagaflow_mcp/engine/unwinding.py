@@ -91,7 +91,7 @@ async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
             later = would_show.get(place)
             if later is not None and (step.resource or (later.work.before and later.work.before.same(reversal.after))):
                 now = later.work.before
-            verdict = reversal.verdict(now)
+            verdict = await reversal.verdict(now)
             if isinstance(verdict, str):
                 would_show[place] = reversal
                 report["undone"].append(step.id)
