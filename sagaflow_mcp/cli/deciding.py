@@ -1,7 +1,9 @@
 """Showing a person what they decide, recording it, and saying what came of it."""
 
+import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 import typer
@@ -19,7 +21,8 @@ from sagaflow_mcp.model.records import Report, Run, Step
 _TRAIL_STEPS = 15
 
 
-def launcher(engine: Engine, force: bool) -> Launcher:
+@asynccontextmanager
+async def launcher(engine: Engine, force: bool) -> AsyncIterator[Launcher]:
     """Missing variables are asked about. Any other difference takes --force too."""
 
     def consent(mismatch: Mismatch) -> bool:
@@ -31,12 +34,17 @@ def launcher(engine: Engine, force: bool) -> Launcher:
             return confirm("It might act on something else without them. Start it without them?")
         return confirm("It might act on something else. Use it anyway?")
 
-    return Launcher(engine, consent, configured_variables)
+    async with Launcher(engine, consent, configured_variables) as servers:
+        try:
+            yield servers
+        except asyncio.CancelledError:
+            say("Interrupted. What you agreed to still goes ahead, now or when its server next runs.", "yellow")
+            raise
 
 
 def why_waiting(error: NotCarriedOut) -> str:
     mend = " Set the variables as they were and ask again, or add --force." if error.mismatch else ""
-    return f"NOT FINISHED: {error.message}{mend}"
+    return display.visible(f"NOT FINISHED: {error.message}{mend}")
 
 
 async def _carry_out(engine: Engine, run_id: str, force: bool) -> Run:
@@ -133,21 +141,23 @@ async def approve(
 
 
 def _report_approved(step: Step, run: Run) -> None:
+    # A tool's error is its own text, and must not start a line of ours.
+    why = display.visible(step.detail.get("error") or run.detail.get("cause") or run.flag or "").rstrip(".")
     if step.status == "completed":
         say(f"Done: {step.tool} ran.", "green")
         if run.status in ("failed", "compensated"):
-            fail(f"Its saga then ended {run.status}: {run.detail.get('cause')}. See sagaflow-mcp show {run.id}")
+            fail(f"Its saga then ended {run.status}: {why}. See sagaflow-mcp show {run.id}")
     elif step.status == "approved" and run.kind != "call":
         say("It has not run yet. It runs once its saga is committed and all of the saga's proposals are approved.")
     elif step.status == "proposed":
-        fail(f"NOT DONE: {step.detail['proposal']['why']}. Look again with sagaflow-mcp approve {step.id}")
+        why = display.visible(step.detail["proposal"]["why"]).rstrip(".")
+        fail(f"NOT DONE: {why}. Look again with sagaflow-mcp approve {step.id}")
     elif step.status in ("unknown", "started"):
         fail(
-            f"It may or may not have happened: {step.detail.get('error')}. "
+            f"It may or may not have happened: {why}. "
             f"Find out, then run sagaflow-mcp resolve {step.id} with --applied or --not-applied."
         )
     else:
-        why = step.detail.get("error") or run.detail.get("cause") or run.flag
         fail(f"NOT DONE: {step.tool} is {step.status}{f': {why}' if why else ''}.")
 
 
@@ -182,10 +192,16 @@ async def resolve(
 ) -> None:
     value = decisions.NO_RESULT if result is None else parse_json(result, "--result")
     step = await finding.find_step(engine, given, "unknown", "undo_failed")
-    if step.status not in ("unknown", "undo_failed"):
+    corrects = step.status == "completed" and "resolved" in step.detail and result is not None
+    if step.status not in ("unknown", "undo_failed") and not corrects:
         _refuse(step, "resolve")
+    if result is not None and step.status == "undo_failed":
+        fail(f"Step {step.id} has its result. It is its undo that is in question: leave out --result.", BAD_USAGE)
     await _present(engine, step)
-    subject = step.tool if step.status == "unknown" else f"the undo of {step.tool}"
+    subject = f"the undo of {step.tool}" if step.status == "undo_failed" else step.tool
+    if result is not None:
+        printing.section("The result that you give, which its undo will act on", display.value_lines(value))
+        say()
     if applied and result is None and step.status == "unknown" and step.kind == "step":
         say("Without --result it cannot be undone later.", "yellow")
     if not applied:

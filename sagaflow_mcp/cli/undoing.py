@@ -1,7 +1,7 @@
 """Undo from a terminal: choose the steps, preview, ask, and report only what the journal shows."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import typer
@@ -67,8 +67,7 @@ async def _progress(engine: Engine, ids: Sequence[str]) -> AsyncIterator[Tick | 
         yield None
         return
     waiting = list(ids)
-    with ExitStack() as stack:
-        bar = stack.enter_context(typer.progressbar(length=len(ids), label="Undoing", show_pos=True, show_eta=False))
+    with typer.progressbar(length=len(ids), label="Undoing", show_pos=True, show_eta=False) as bar:
 
         async def tick() -> None:
             # Steps go in order, so only the front of the queue needs a look.
@@ -118,7 +117,8 @@ async def undo(engine: Engine, ids: list[str], *, preview: bool, force: bool, as
             say("This was a preview: nothing was changed.")
             raise typer.Exit(NOT_DONE if unchecked_ids else 0)
         queue = " What cannot be done now will be queued for its server." * bool(unchecked_ids)
-        insist(f"Undo {printing.count(count, 'step')}?{queue}" if count else "No step can be undone now. Go on anyway?")
+        what = printing.count(count, "step") + ", overwriting any later edit" * force
+        insist(f"Undo {what}?{queue}" if count else "No step can be undone now. Go on anyway?")
         async with _progress(engine, planned["undone"]) as tick:
             report, waiting = await servers.undo(request, tick)
     await _list(engine, "Still standing", list(_reasons(report)), _reasons(report))

@@ -26,8 +26,8 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.location import STARTED_FOR_WORK, must_match_target
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.errors import SagaFlowError
-from sagaflow_mcp.model.records import Owner, Run, Target
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
+from sagaflow_mcp.model.records import Owner, Run, Step, Target
 
 _LOOK_SECONDS = 0.05
 # A run that is due within this has only been put down between two tries.
@@ -106,11 +106,8 @@ class Launcher:
         try:
             return await self._see_through(run_id, tick)
         finally:
-            # If nothing happened under the other target, the work still belongs to its own.
-            run, after = await engine.run(run_id), await engine.journal.read(queries.steps_of(run_id))
-            unmoved = [step.stands for step in steps] == [step.stands for step in after]
-            if run.target != meant.target and run.is_open and run.owner is None and unmoved:
-                await decisions.retarget(engine, run_id, meant.target)
+            if (await engine.run(run_id)).target != meant.target:
+                await engine.journal.write(partial(_hand_back, meant, steps))
 
     async def _see_through(self, run_id: str, tick: Tick | None) -> Run:
         engine = self.engine
@@ -186,8 +183,11 @@ class Launcher:
             raise NotCarriedOut(run, f"server {run.server} is not running, and only a local journal's can be started")
         if recorded.launch is None:
             raise NotCarriedOut(run, f"server {run.server} is not running, and has only ever run inside a program")
-        await engine.unlock()
-        launch = await engine.value(recorded.launch)
+        try:
+            await engine.unlock()
+            launch = await engine.value(recorded.launch)
+        except JournalError as error:
+            raise NotCarriedOut(run, error.message.rstrip(".")) from error
         environment = self._environment(recorded) | {STARTED_FOR_WORK: "1", "SAGAFLOW_JOURNAL": driver.place}
         here = target.expected(engine.vault, recorded, environment)
         if target.differences(recorded, here) and await self._comes_up(run, launch["command"]):
@@ -246,3 +246,17 @@ class Launcher:
             await twin.stop(self.engine.limits.wait)
         self._started[actual.id] = server
         return actual.id
+
+
+def _hand_back(meant: Run, earlier: list[Step], tx: Transaction) -> None:
+    """Only what was done under the other target belongs to it. The rest goes back to its own."""
+    run, known = tx.run(meant.id), {step.id: step for step in earlier}
+    if run.owner is not None and run.is_open:
+        return
+    steps = tx.read(queries.steps_of(run.id))
+    done_there = {step.id for step in steps if step.stands and not (step.id in known and known[step.id].stands)}
+    for step in steps:
+        if step.id in known and step.id not in done_there:
+            tx.move_step(step, step.status, target=known[step.id].target)
+    if not done_there:
+        tx.update_run(run, target=meant.target)

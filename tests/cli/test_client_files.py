@@ -70,6 +70,14 @@ def test_wrapping_keeps_the_rest_and_unwrapping_restores_every_byte(tmp_path, cl
     assert path.read_bytes() == original
 
 
+def test_mixed_line_endings_stay_and_an_empty_command_is_none(tmp_path):
+    (path := tmp_path / "config").write_bytes(original := b'[mcp_servers.a]\r\ncommand = ""\n')
+    file = ConfigFile("codex", path)
+    [entry] = file.entries()
+    change(file, entry, lambda document: None)
+    assert (entry.command, path.read_bytes()) == ([], original)
+
+
 def test_a_url_is_wrapped_and_unwrapped(tmp_path):
     (tmp_path / "config").write_text('{"servers": {"web": {"type": "http", "url": "https://example.invalid/mcp"}}}')
     file = ConfigFile("vscode", tmp_path / "config")

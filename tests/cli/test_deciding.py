@@ -112,7 +112,8 @@ async def test_resolve_with_a_result_makes_it_undoable(desk, do, ledger):
         await do("charge", invoice=7, cents=-1)
     step = unknown.value.step.id
     script("resolve", step).says(2, "--applied")
-    (await at_terminal("resolve", step, "--applied", "--result", "7")).says(0, "the bank hung up", "is completed")
+    (await at_terminal("resolve", step, "--applied", "--result", "8")).says(0, "the bank hung up", "is completed")
+    (await at_terminal("resolve", step, "--applied", "--result", "7")).says(0, "undo will act on\n  7")
     await desk.undo(step)
     assert ledger() == ["charge 7", "refund 7"]
 

@@ -115,3 +115,14 @@ async def test_serve_over_http_on_a_named_journal(ledger, tmp_path):
 def test_serve_names_what_is_wrong():
     script("serve", "absent.py").says(2, "There is no file")
     script("serve", f"{DESK}:other").says(2, "no SagaFlow called other", "flow")
+
+
+async def test_an_undo_that_fails_under_another_target_leaves_the_step_with_its_own(folder):
+    async with agent() as call:
+        run = (await call("saga_begin", goal="notes"))["run_id"]
+        await call("write_note", name="a", text="x", saga_run_id=run)
+        (folder / "a").write_text("first")
+        step = (await call("write_note", name="a", text="second", saga_run_id=run))["step_id"]
+    person("cancel", run, answers="yy", env={"DESK_DIR": None}).says(1, "Still standing")
+    person("undo", step).says(0, "Done")
+    assert (folder / "a").read_text() == "first"

@@ -100,3 +100,19 @@ async def test_a_person_can_go_on_without_the_key(ledger):
     script("doctor").says(1, "accept-key")
     person("accept-key").says(0, "Accepted")
     script("doctor").says(0)
+
+
+async def test_on_postgresql(postgres, monkeypatch, ledger):
+    monkeypatch.setenv("SAGAFLOW_JOURNAL", postgres.new_journal())
+    monkeypatch.setenv("SAGAFLOW_KEY", "k" * 32)
+    async with agent() as call:
+        await call("write_note", name="a", text="large " * 2000)
+        email = (await call("send_email", to="a"))["step_id"]
+        (await at_terminal("undo", "--since", "5m", "--tool", "write_note")).says(0, "Done")
+    person("approve", email).says(3, "only a local journal's can be started")
+    script("log", "large").says(0, "undone")
+    person("prune", "--older-than", "0s").says(0, "2 runs and 1 step")
+    script("log", "large").says(0, "No steps")
+    script("doctor").says(0, "1 run waiting")
+    script("backup", "copy.db").says(1, "pg_dump")
+    assert ledger() == ["write a", "put back a"]

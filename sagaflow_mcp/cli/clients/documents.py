@@ -152,9 +152,9 @@ class JsonDocument:
 
 class TomlDocument:
     def __init__(self, text: str) -> None:
-        self._crlf = "\r\n" in text
+        self._crlf = text.count("\r\n") == text.count("\n") > 0
         try:
-            self._root = tomlkit.parse(text.replace("\r\n", "\n"))
+            self._root = tomlkit.parse(text.replace("\r\n", "\n") if self._crlf else text)
         except TOMLKitError as error:
             raise ValueError(str(error)) from error
 

@@ -46,8 +46,9 @@ class Entry:
     @property
     def command(self) -> list[str]:
         """Empty if it is not a local server."""
-        words = [self.settings.get("command"), *args] if isinstance(args := self.settings.get("args", []), list) else []
-        return [word for word in words if isinstance(word, str)] if all(isinstance(w, str) for w in words) else []
+        program, args = self.settings.get("command"), self.settings.get("args", [])
+        fits = program and isinstance(args, list) and all(isinstance(word, str) for word in [program, *args])
+        return [str(program), *args] if fits else []
 
     def expand(self, text: str) -> str:
         """Fill in the placeholders that clients know, such as ${HOME}."""
