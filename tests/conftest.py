@@ -16,7 +16,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 BACKENDS = os.environ.get("SAGAFLOW_TEST_BACKENDS", "sqlite").split(",")
-BEHAVIOUR_FOLDERS = ("tools", "sagas")
+BEHAVIOUR_FOLDERS = ("tools", "sagas", "console")
 
 
 def pytest_configure(config):

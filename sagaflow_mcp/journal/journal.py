@@ -5,15 +5,16 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Misjudged, SharedDriver
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.scanning import scan
 from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.journal.writer_thread import WriterThread
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Run, Step
 from sagaflow_mcp.model.search import Search
@@ -57,15 +58,15 @@ class Journal:
         self._retry: asyncio.TimerHandle | None = None
         self._position = 0
         self._sync_seconds = 0.0
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread: WriterThread | None = None
         self._in_thread: asyncio.Future[Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def open(self) -> None:
         loop = asyncio.get_running_loop()
         if self.driver.needs_thread:
-            self._thread = self._thread or ThreadPoolExecutor(1, "sagaflow-journal")
-            await loop.run_in_executor(self._thread, self.driver.open, self._wait)
+            await asyncio.to_thread(self.driver.open, self._wait)
+            self._thread = self._thread or WriterThread()
         else:
             self.driver.open(self._wait)
         self._loop, self._waiting, self._flushing, self._in_thread = loop, [], False, None
@@ -87,7 +88,7 @@ class Journal:
             _fail(write, JournalError(f"the journal at {self.driver.place} was closed."))
         await self.driver.close()
         if self._thread is not None:
-            self._thread.shutdown(wait=False)
+            self._thread.stop()
             self._thread = None
 
     def write(
@@ -144,13 +145,18 @@ class Journal:
             outcome = self._try_commit(batch, sync, 0.0)
             if self._thread is None or not isinstance(outcome, Busy):
                 return self._finish(batch, outcome)
+        self._off_loop(loop, partial(self._try_commit, batch, sync, _LOCK_WAIT_SECONDS), partial(self._finish, batch))
 
-        def finish(done: asyncio.Future[Transaction | Exception]) -> None:
+    def _off_loop(self, loop: asyncio.AbstractEventLoop, job: Callable[[], T], then: Callable[[T], None]) -> None:
+        assert self._thread is not None
+        in_thread = self._in_thread = loop.create_future()
+
+        def done(result: T) -> None:
             self._in_thread = None
-            self._finish(batch, done.result())
+            in_thread.set_result(None)
+            then(result)
 
-        self._in_thread = loop.run_in_executor(self._thread, self._try_commit, batch, sync, _LOCK_WAIT_SECONDS)
-        self._in_thread.add_done_callback(finish)
+        self._thread.start(loop, job, done)
 
     def _try_commit(
         self, batch: list[_Write], sync: bool, wait: float, careful: bool = False
@@ -231,8 +237,7 @@ class Journal:
             except Exception as error:
                 return shared.recover(error)
 
-        def answered(done: asyncio.Future[bool | Exception]) -> None:
-            self._in_thread, answer = None, done.result()
+        def answered(answer: bool | Exception) -> None:
             if isinstance(answer, Exception):
                 self._flushing, waiting, self._waiting = False, self._waiting, []
                 self._put_back(waiting, answer)
@@ -248,8 +253,7 @@ class Journal:
                 return self._finish(batch, tx)
             self._finish(batch, Busy())
 
-        self._in_thread = loop.run_in_executor(self._thread, ask)
-        self._in_thread.add_done_callback(answered)
+        self._off_loop(loop, ask, answered)
 
     def _put_back(self, batch: list[_Write], error: Exception) -> None:
         place, busy = self.driver.place, isinstance(error, Busy)

@@ -24,6 +24,12 @@ class Query(Generic[T]):
         self.sql, self.params, self.build = sql, params, build
 
 
+class Likely(Query[bool]):
+    """A condition that nearly always holds, so a driver may go on as if it did, and check before it commits."""
+
+    __slots__ = ()
+
+
 def one(make: Callable[[Sequence[Any]], T]) -> Callable[[Rows], T | None]:
     return lambda rows: make(rows[0]) if rows else None
 
@@ -161,7 +167,7 @@ def last_position() -> Query[int]:
 def goes_forward(run_id: str, owner: str) -> Query[bool]:
     """Whether a run may take another step, and this owner is still the one to take it."""
     sql = "SELECT status = 'running' AND phase = 'open' AND owner = ? FROM saga_run WHERE id = ?"
-    return Query(sql, (owner, run_id), value)
+    return Likely(sql, (owner, run_id), value)
 
 
 def proposals_expired_by(now: float, limit: int) -> Query[list[str]]:

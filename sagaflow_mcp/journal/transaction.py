@@ -141,9 +141,12 @@ class Transaction:
     def next_position(self) -> int:
         if not self._position_checked:
             self._position_checked = True
-            self.position = max(self.position, self.read(queries.last_position()), int(self.now * 1e6))
+            self.position = max(self.position, self._last_position(), int(self.now * 1e6))
         self.position += 1
         return self.position
+
+    def _last_position(self) -> int:
+        return self.read(queries.last_position())
 
     def add_run(self, run: Run) -> None:
         self.put(_ADD_RUN, run)

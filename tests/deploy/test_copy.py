@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from sagaflow_mcp import SagaFlow, SagaFlowError, wait_for_event
 from sagaflow_mcp.cli import build_app
+from sagaflow_mcp.journal import upkeep
 from tests.sagas.kit import Shop, parked
 from tools import servers
 
@@ -95,3 +96,22 @@ async def test_a_copy_that_is_refused_changes_neither_journal(journal, url, tmp_
         async with shop_on(place, shop)[0] as flow:
             await flow.call("put", {"item": "c"})
             assert len((await flow.history())["steps"]) == 2
+
+
+async def test_the_command_line_reads_and_prunes_a_postgres_journal(url, clock):
+    flow = SagaFlow("shop", journal=url, clock=clock)
+    Shop().tool(flow, approve=lambda item: item == "large")
+    async with flow:
+        done, held = [(await flow.call("put", {"item": item})).receipt["step_id"] for item in ("small", "large")]
+        for arguments, shown in [
+            (["log", "small"], done),
+            (["show", done], "small"),
+            (["pending"], held),
+            (["export"], done),
+        ]:
+            result = await cli(*arguments, "--journal", url)
+            assert result.exit_code == 0 and shown in result.output, result.output
+        assert servers.Postgres.PASSWORD not in (await cli("doctor", "--journal", url)).output
+        journal = flow.engine.journal
+        await journal.write(lambda tx: upkeep.prune(tx, journal.driver.index, clock.now() + 1))
+        assert [step["step_id"] for step in (await flow.history("put"))["steps"]] == [held]

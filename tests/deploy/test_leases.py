@@ -229,3 +229,28 @@ async def test_a_restart_keeps_leases_and_a_crash_ends_them():
                 await flow.call("put", {"item": f"after {item}"})
                 assert (flow.engine.owner != owner) == crash
     assert shop.log == ["+a", "+after a", "+b", "+after b"]
+
+
+async def test_a_saga_does_not_complete_on_outcomes_that_a_crash_lost():
+    shop = Shop()
+    with started(lambda: servers.Postgres(wal_writer_delay="10s")) as own:
+        flow = SagaFlow("shop", journal=own.new_journal())
+        put = shop.tool(flow)
+
+        @flow.saga
+        async def order() -> None:
+            await put("a")
+            own.stop(crash=True)
+            own.start()
+
+        async with flow:
+            with pytest.raises(SagaFlowError):
+                await order()
+
+            async def has_ended():
+                return not (await flow.engine.run(run_id)).is_open
+
+            run_id = (await flow.history(tool="put"))["steps"][0]["run_id"]
+            await until(has_ended)
+            ending = ((await flow.engine.run(run_id)).status, shop.log)
+    assert ending in [("failed", ["+a"]), ("compensated", ["+a", "-a"])]  # by whether the outcome had reached the disk

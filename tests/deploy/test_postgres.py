@@ -19,6 +19,7 @@ from sagaflow_mcp.journal.location import driver_for
 from sagaflow_mcp.journal.postgres import wire
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.model.errors import JournalError
+from sagaflow_mcp.testing.clock import ManualClock
 from tests.sagas.kit import Shop, until
 from tools import servers
 
@@ -259,3 +260,18 @@ async def test_an_approval_wakes_another_replica_without_polling(url, monkeypatc
     async with flow, SagaFlow("front desk", journal=url) as front:
         await front.approve((await flow.call("put", {"item": "a"})).receipt["step_id"], by="reviewer")
         await until(lambda: shop.log == ["+a"])
+
+
+async def test_a_wrong_guess_is_caught_before_anything_runs(url):
+    """One replica has learnt that writes are not paused, and that it writes last. Then neither is so."""
+    shop, ahead = Shop(), ManualClock(time.time() + 3600)
+    flow, other = SagaFlow("shop", journal=url), SagaFlow("shop", journal=url, clock=ahead)
+    shop.tool(flow), shop.tool(other)
+    async with flow, other:
+        order = [(await each.call("put", {"item": str(n)})).receipt for n, each in enumerate([flow, other] * 2)]
+        listed = (await flow.history())["steps"]
+        assert [step["step_id"] for step in reversed(listed)] == [receipt["step_id"] for receipt in order]
+        await other.pause(by="operator")
+        with pytest.raises(SagaFlowError, match="paused"):
+            await flow.call("put", {"item": "paused"})
+    assert shop.log == ["+0", "+1", "+2", "+3"]

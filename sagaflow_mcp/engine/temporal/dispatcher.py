@@ -21,6 +21,7 @@ from sagaflow_mcp.model.records import Run
 
 _JOURNAL_ID = "journal_id"
 _SIGNALS_AT_ONCE = 50
+_RUNS_AT_ONCE = 1000
 _SIGNAL_AGAIN_SECONDS = 5.0
 _RECONNECT_SECONDS = 2.0
 _LOOK_AGAIN_SECONDS = 2.0
@@ -34,21 +35,18 @@ class Dispatcher:
         self._engine, self._address = engine, address
         self._due: asyncio.Queue[str] = asyncio.Queue()
         self._queued: set[str] = set()
-        self._signalled: dict[tuple[str, float | None], float] = {}
+        self._signalled: dict[str, float | None] = {}  # the wake-up time that each was last signalled for
+        self._forget_at = 0.0
         self._last_fault = ""
 
     def wake(self, run: Run) -> None:
         now = time.monotonic()
-        while self._signalled and self._signalled[oldest := next(iter(self._signalled))] < now:
-            del self._signalled[oldest]
-        if (run.id, run.wake_at) not in self._signalled and run.id not in self._queued:
-            self._signalled[run.id, run.wake_at] = now + _SIGNAL_AGAIN_SECONDS
+        if now > self._forget_at:
+            self._signalled, self._forget_at = {}, now + _SIGNAL_AGAIN_SECONDS
+        if self._signalled.get(run.id, -1) != run.wake_at and run.id not in self._queued:
+            self._signalled[run.id] = run.wake_at
             self._queued.add(run.id)
             self._due.put_nowait(run.id)
-
-    def _moved_on(self, run_id: str) -> None:
-        """The run has moved on, so its being due again is news."""
-        self._signalled = {key: until for key, until in self._signalled.items() if key[0] != run_id}
 
     async def serve(self) -> float:
         """Work until cancelled, or say how long to wait before connecting again."""
@@ -57,7 +55,13 @@ class Dispatcher:
         config["target_host"] = self._address
         try:
             client = await Client.connect(**config)
-            worker = Worker(client, task_queue=queue, workflows=[RunWorkflow], activities=[self._drive])
+            worker = Worker(
+                client,
+                task_queue=queue,
+                workflows=[RunWorkflow],
+                activities=[self._drive],
+                max_concurrent_activities=_RUNS_AT_ONCE,
+            )
             await self._work(worker, client, queue)
         except RuntimeError as error:
             self._complain(error)
@@ -114,7 +118,7 @@ class Dispatcher:
         driving = runs.drive(engine, run_id)
         while not (await asyncio.wait([driving], timeout=1))[0]:
             activity.heartbeat()
-        self._moved_on(run_id)
+        self._signalled.pop(run_id, None)
         run = await engine.journal.read(queries.run(run_id))
         if run is None or not run.is_open:
             return None

@@ -19,7 +19,7 @@ from sagaflow_mcp.journal.postgres.address import Address
 from sagaflow_mcp.journal.postgres.leases import CHANNEL, Leases
 from sagaflow_mcp.journal.postgres.migrating import migrate
 from sagaflow_mcp.journal.postgres.search import StemIndex
-from sagaflow_mcp.journal.postgres.transaction import PostgresTransaction, is_own_fault
+from sagaflow_mcp.journal.postgres.transaction import Hunches, PostgresTransaction, is_own_fault
 from sagaflow_mcp.journal.postgres.wire import Wire
 from sagaflow_mcp.journal.queries import Rows
 from sagaflow_mcp.journal.transaction import Transaction
@@ -63,6 +63,7 @@ class PostgresDriver(SharedDriver):
         self._name, self._batch = secrets.token_hex(8), 0
         self._writer: Wire | None = None
         self._tx: PostgresTransaction | None = None
+        self._hunches = Hunches()
         self._granted: list[str] = []
         self._readers: ThreadPoolExecutor | None = None
         self._idle_readers: deque[Wire] = deque()
@@ -121,7 +122,7 @@ class PostgresDriver(SharedDriver):
         wire = self._writing()
         wire.queue("BEGIN")
         wire.queue(LOCK if sync else _LOCK_WITHOUT_SYNC)
-        self._tx = PostgresTransaction(wire, self.owners, now, position, careful=careful)
+        self._tx = PostgresTransaction(wire, self.owners, self._hunches, now, position, careful=careful)
         return self._tx
 
     def commit(self) -> None:
@@ -129,10 +130,10 @@ class PostgresDriver(SharedDriver):
         assert wire is not None and tx is not None
         self._batch, self._granted = self._batch + 1, tx.granted
         if tx.writes:
-            wire.queue(_MARK, (self._name, self._batch))
+            tx.queue(_MARK, (self._name, self._batch))
         if tx.wakes_a_run:
-            wire.queue(f"SELECT pg_notify({CHANNEL}, ?)", (self._name,))
-        wire.queue("COMMIT")
+            tx.queue(f"SELECT pg_notify({CHANNEL}, ?)", (self._name,))
+        tx.queue("COMMIT")
         try:
             committed = tx.send()[-1].command_status == b"COMMIT"
         except psycopg.Error as error:

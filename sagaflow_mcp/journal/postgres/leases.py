@@ -67,6 +67,7 @@ class Leases:
 
     def _listen(self) -> Wire:
         wire = self._connect()
+        wire.patience = max(self.seconds / 3, 1)  # leaves time to renew on a new connection
         wire.fetch(f"DO $$ BEGIN EXECUTE format('LISTEN %I', {CHANNEL}); END $$")
         return wire
 

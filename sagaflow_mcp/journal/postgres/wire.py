@@ -48,7 +48,7 @@ class Wire:
     def __init__(self, connection: psycopg.Connection[Any], rename: Callable[[str], str], patience: float) -> None:
         connection.adapters.register_loader("numeric", FloatLoader)
         self._connection, self._pg = connection, connection.pgconn
-        self._rename, self._patience = rename, patience
+        self._rename, self.patience = rename, patience
         self._loader = Transformer(connection)
         self._names: dict[str, bytes] = {}
         self._numbers = itertools.count()
@@ -142,6 +142,6 @@ class Wire:
 
     def _wait(self) -> None:
         # The second look is for a process that was itself stopped while the time ran out.
-        if not self._selector.select(self._patience) and not self._selector.select(0):
-            raise psycopg.OperationalError(f"no answer within {self._patience:g} s")
+        if not self._selector.select(self.patience) and not self._selector.select(0):
+            raise psycopg.OperationalError(f"no answer within {self.patience:g} s")
         self._pg.consume_input()

@@ -148,9 +148,13 @@ CREATE UNLOGGED TABLE saga_lease (
 -- Each writer's latest batch, for when the answer to a commit is lost.
 CREATE TABLE saga_commit (writer TEXT COLLATE "C" PRIMARY KEY, batch BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL);
 
+-- These rows are rewritten all the time. Emptier pages are cleared of old versions sooner.
+ALTER TABLE saga_commit SET (fillfactor = 10);
+ALTER TABLE saga_last_write SET (fillfactor = 30);
+
 CREATE FUNCTION saga_row_changed() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    RAISE 'a row changed after it was read, so sagaflow-mcp will look again' USING ERRCODE = 'SF001';
+    RAISE 'a row was not as sagaflow-mcp expected, so it will look again (this is harmless)' USING ERRCODE = 'SF001';
 END $$;
 
 -- Words arrive already split, and english_stem would drop stop words such as "not".
