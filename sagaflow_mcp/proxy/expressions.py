@@ -52,7 +52,7 @@ class _Functions(functions.Functions):
 
 
 _OPTIONS = jmespath.Options(custom_functions=_Functions())
-FUNCTIONS = sorted(_Functions.FUNCTION_TABLE)  # type: ignore[attr-defined]
+FUNCTIONS = sorted(_Functions.FUNCTION_TABLE)
 
 
 @cache

@@ -5,7 +5,7 @@ import os
 import socket
 import stat
 from contextlib import suppress
-from pathlib import Path
+from itertools import chain, takewhile
 from typing import Any
 
 from sagaflow_mcp.engine.action import Arguments
@@ -15,7 +15,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import CannotUndo, Refused
 from sagaflow_mcp.proxy import trees
-from sagaflow_mcp.proxy.folders import Folders, home_of, is_within, named_paths
+from sagaflow_mcp.proxy.folders import Folders, is_within, named_paths, parents
 from sagaflow_mcp.proxy.policy import Rule
 
 State = dict[str, Any]
@@ -48,14 +48,14 @@ class FileUndo:
         if not paths or not all(isinstance(arguments.data.get(name), str) for name in single):
             raise CannotUndo("the call does not name the files that it changes")
         for path in paths:
-            await self._folders.prove_shared(path, served)
-        homes = sorted({home for path in paths if (home := home_of(path, served))})
+            await self._folders.prove_shared(path)
+        homes = sorted({home for path in paths if (home := self._folders.home_of(path))})
         place: State = {"host": self._host, "folders": homes, "client_roots": self._folders.from_client, "paths": paths}
         # Some servers act on a link and others on its target, so both are kept.
         if links := self._folders.links(named_paths(arguments.data, self._rule.path_arguments), served):
             place["through"] = links
         try:
-            reader = await self._read(place, None, [os.path.realpath(folder) for folder in served])
+            reader = await self._read(place, None)
             for path, node in reader.tree.items():
                 if node is not None and node.get("hash") in reader.contents:
                     trees.check_owner(path, node)
@@ -76,20 +76,22 @@ class FileUndo:
             raise Refused(f"its files are on {before['host']}")
         # The command line undoes with no client, and so without the roots under which the step ran.
         if self._folders.from_client or not before["client_roots"]:
-            served = await self._folders.served()
-            if not all(home_of(path, served) for path in before["files"] if before["files"][path] != trees.SOME_FOLDER):
+            await self._folders.served()
+            if not all(
+                self._folders.home_of(path) for path in before["files"] if before["files"][path] != trees.SOME_FOLDER
+            ):
                 raise Refused("its files are outside the folders that the upstream serves now")
         for folder in {os.path.dirname(path) for path in before["files"]}:
             if os.path.realpath(folder) != folder:
                 raise Refused(f"{folder} has been replaced by a link")
-        return await self._read(before, before["files"], [])
+        return await self._read(before, before["files"])
 
-    async def _read(self, place: State, earlier: trees.Tree | None, served: list[str]) -> trees.Reader:
+    async def _read(self, place: State, earlier: trees.Tree | None) -> trees.Reader:
         if all(map(_is_small, place["paths"])):
-            return self._read_now(place, earlier, served)
-        return await asyncio.to_thread(self._read_now, place, earlier, served)
+            return self._read_now(place, earlier)
+        return await asyncio.to_thread(self._read_now, place, earlier)
 
-    def _read_now(self, place: State, earlier: trees.Tree | None, served: list[str]) -> trees.Reader:
+    def _read_now(self, place: State, earlier: trees.Tree | None) -> trees.Reader:
         rule, paths = self._rule, place["paths"]
         reader = trees.Reader(self._hash, self._engine.limits.snapshot_bytes)
         # The rule lists paths, then the folder, then the two ends of a move.
@@ -101,11 +103,11 @@ class FileUndo:
             reader.whole(moved[0], keep=False)
             reader.whole(moved[1], keep=earlier is None or earlier.get(moved[1]) is not None)
         for path in paths:
-            for folder in [*made, *map(str, Path(path).parents)]:
-                if any(is_within(folder, home) and folder != home for home in place["folders"]):
+            for folder in takewhile(lambda one: one not in place["folders"], chain([path], parents(path))):
+                if folder != path or path in made:
                     reader.outline(folder)
         if earlier is None:
-            reader.find_links(served)
+            reader.find_links(self._folders.homes)
         for path, node in (earlier or {}).items():
             if node is not None and "links" in node and path not in reader.tree:
                 reader.whole(path)

@@ -5,9 +5,8 @@ import os
 import sys
 import tempfile
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -39,9 +38,13 @@ class Folders:
         environment = environment_of(upstream.spec)
         self._home = environment.get("USERPROFILE" if os.name == "nt" else "HOME") or os.path.expanduser("~")
         self._cwd = upstream.spec.cwd or os.getcwd()
-        self._served = [self.absolute(folder, []) for folder in files.folders]
+        self._take([self.absolute(folder, []) for folder in files.folders])
         self._read_at: tuple[int, Any] | None = None
         self._shared: set[tuple[int, str]] = set()
+
+    def _take(self, served: list[str]) -> None:
+        self._served = served
+        self.homes = sorted(set(map(os.path.realpath, served)), key=len)  # with links followed
 
     @property
     def from_client(self) -> bool:
@@ -56,8 +59,13 @@ class Folders:
                 while roots and set(served) != roots:
                     await asyncio.sleep(0.02)
                     served = await readings.read(upstream, source, {})
-            self._served, self._read_at = served, now
+            self._take(served)
+            self._read_at = now
         return self._served
+
+    def home_of(self, real: str) -> str | None:
+        """The outermost served folder that holds a resolved path."""
+        return next((home for home in self.homes if is_within(real, home)), None)
 
     def absolute(self, path: str, served: list[str]) -> str:
         """With `~` and a relative start filled in, and links not yet followed."""
@@ -73,7 +81,7 @@ class Folders:
         absolute = self.absolute(path, served)
         if "\0" not in path and any(is_within(absolute, folder) for folder in served):
             real = _real(absolute)
-            if home_of(real, served):
+            if self.home_of(real):
                 return real
         raise Refused(f"{path} is outside the folders that {self._upstream.name} serves: {', '.join(served)}")
 
@@ -81,7 +89,7 @@ class Folders:
         """Those of the paths that are themselves links."""
         named = [os.path.split(self.absolute(path, served)) for path in paths]
         links = [os.path.join(_real(folder), name) for folder, name in named if os.path.islink(f"{folder}/{name}")]
-        return [link for link in links if home_of(link, served)]
+        return [link for link in links if self.home_of(link)]
 
     async def guard(self, paths: list[str], *, with_contents: bool) -> None:
         """Refuse a call that reaches the journal, its key or the policy, or, `with_contents`, a folder of theirs."""
@@ -98,13 +106,13 @@ class Folders:
                 if with_contents and is_within(own, real):
                     raise Refused(f"{path} holds sagaflow's own journal, key or policy")
 
-    async def prove_shared(self, path: str, served: list[str]) -> None:
+    async def prove_shared(self, path: str) -> None:
         """Raises CannotUndo unless the upstream can see a file that is made here, near `path`."""
         probe, upstream = self._files.probe, self._upstream
-        home = home_of(path, served)
+        home = self.home_of(path)
         if probe is None or home is None or (upstream.starts, home) in self._shared:
             return
-        near = [folder for folder in map(str, Path(path).parents) if is_within(folder, home)] or [home]
+        near = [folder for folder in parents(path) if is_within(folder, home)] or [home]
         for folder in near:
             with suppress(OSError), tempfile.NamedTemporaryFile(prefix=".sagaflow-probe-", dir=folder) as file:
                 if (await upstream.call(probe.tool, {probe.argument: file.name})).is_error:
@@ -114,9 +122,9 @@ class Folders:
         raise CannotUndo(f"{upstream.name} does not seem to share this machine's {home}")
 
 
-def home_of(real: str, served: list[str]) -> str | None:
-    """The outermost served folder that holds a resolved path."""
-    return min((home for home in map(os.path.realpath, served) if is_within(real, home)), key=len, default=None)
+def parents(path: str) -> Iterator[str]:
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
 
 
 def _root_paths(upstream: Upstream) -> list[str]:

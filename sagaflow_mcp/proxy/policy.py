@@ -1,6 +1,5 @@
 """The policy file: what it may say, and reading it with errors that name the mistake."""
 
-import dataclasses
 import difflib
 import re
 import tomllib
@@ -223,7 +222,7 @@ class Policy(Rules):
     @field_validator("limits")
     @classmethod
     def _known_limits(cls, limits: dict[str, float]) -> dict[str, float]:
-        kinds = {field.name: type(field.default) for field in dataclasses.fields(Limits)}
+        kinds = typing.get_type_hints(Limits)
         for name in limits.keys() - kinds.keys():
             raise ValueError(f"there is no limit {name!r}. {nearest(name, kinds)}")
         return {name: kinds[name](value) for name, value in limits.items()}

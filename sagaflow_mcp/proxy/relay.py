@@ -21,6 +21,7 @@ from sagaflow_mcp.proxy.upstream import NotStarted, Upstream
 
 _LEVELS = typing.get_args(types.LoggingLevel)
 _PAGES_MAX = 1000
+_ROOTS_SECONDS = 30.0
 _LISTS: dict[str, tuple[str, Any, Any, str]] = {
     "prompts/list": ("prompts", types.ListPromptsRequest, types.ListPromptsResult, "prompts"),
     "resources/list": ("resources", types.ListResourcesRequest, types.ListResourcesResult, "resources"),
@@ -145,8 +146,9 @@ class Relay:
             return
         async with self._fetching_roots:
             if self._roots_stale:
-                with suppress(MCPError, NotStarted):
-                    answer = (await caller.ask({"roots": types.ListRootsRequest()}))["roots"]
+                with suppress(MCPError, NotStarted, TimeoutError):
+                    async with asyncio.timeout(_ROOTS_SECONDS):  # every other call waits for this
+                        answer = (await caller.ask({"roots": types.ListRootsRequest()}))["roots"]
                     for upstream in self._upstreams:
                         if not upstream.modern and isinstance(answer, types.ListRootsResult):
                             await upstream.give_roots(answer.roots)

@@ -183,7 +183,7 @@ class Proxy:
             return await self._relay.serve(context, params, tool.upstream, work, stateless=reading)
 
     async def _read(self, tool: WrappedTool, params: types.CallToolRequestParams, caller: Caller) -> Any:
-        params.name = tool.tool.name
+        params.name, params.task = tool.tool.name, None
         if params.arguments and (tool.treatment.kind != "read" or "saga_run_id" in params.arguments):
             added = ADDED_ARGUMENTS.keys() - tool.schema.properties.keys()
             params.arguments = {name: value for name, value in params.arguments.items() if name not in added}

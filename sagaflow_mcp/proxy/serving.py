@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import queue
 import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from sagaflow_mcp.server import desktop
 from sagaflow_mcp.server.guarded import BACKGROUND_DELAY_SECONDS
 
 _OPENING_SECONDS = 1.0
+_LAST_LINES_SECONDS = 2.0
 _DECLARED = types.CLIENT_CAPABILITIES_META_KEY
 
 
@@ -47,6 +49,31 @@ class _Stdin:
             yield line
 
 
+class _Stdout:
+    """Standard output, written by a thread that nobody waits for. The SDK's own waits twice for each message."""
+
+    def __init__(self) -> None:
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._write, daemon=True)
+        self._thread.start()
+
+    def _write(self) -> None:
+        with suppress(OSError), open(os.dup(1), "wb") as stdout:
+            while line := self._lines.get():
+                stdout.write(line.encode())
+                stdout.flush()
+
+    async def write(self, line: str) -> None:
+        self._lines.put(line)
+
+    async def flush(self) -> None:
+        """Each line is flushed as it is written."""
+
+    def close(self) -> None:
+        self._lines.put("")
+        self._thread.join(_LAST_LINES_SECONDS)
+
+
 def _capabilities(opening: str) -> frozenset[str]:
     """A legacy upstream is told only once what its client can do, so it starts after the client has said."""
     with suppress(ValueError, LookupError, TypeError):
@@ -59,16 +86,17 @@ def _capabilities(opening: str) -> frozenset[str]:
 async def over_stdio(proxy: Proxy) -> None:
     proxy.remember_launch()
     desktop.notify_of_proposals(proxy.engine)
-    stdin, for_work = _Stdin(), bool(os.environ.get(STARTED_FOR_WORK))
+    stdin, stdout, for_work = _Stdin(), _Stdout(), bool(os.environ.get(STARTED_FOR_WORK))
     if not for_work:
         proxy.offers = _capabilities(await stdin.peek(_OPENING_SECONDS))
     async with proxy:
         timer = asyncio.get_running_loop().call_later(0 if for_work else BACKGROUND_DELAY_SECONDS, proxy.worker.start)
         try:
-            async with stdio_server(cast(Any, stdin)) as (incoming, outgoing):
+            async with stdio_server(cast(Any, stdin), cast(Any, stdout)) as (incoming, outgoing):
                 await proxy.server.run(incoming, outgoing, proxy.server.create_initialization_options())
         finally:
             timer.cancel()
+            stdout.close()
 
 
 async def over_http(proxy: Proxy, **options: Any) -> None:

@@ -12,9 +12,11 @@ from typing import Any
 
 from mcp import StdioServerParameters, stdio_client
 
+from sagaflow_mcp.model import masking
 from sagaflow_mcp.proxy.policy import UpstreamSpec
 
 _TAIL_LINES = 15
+_CREDENTIAL_CHARACTERS_MIN = 8
 _LINE_BYTES_MAX = 2000
 
 
@@ -47,6 +49,12 @@ class Stderr:
 def environment_of(spec: UpstreamSpec) -> dict[str, str]:
     """Ours, without the journal's key and settings, and with the policy's `env` laid over it."""
     return {name: value for name, value in os.environ.items() if not name.startswith("SAGAFLOW_")} | spec.env
+
+
+def credentials_of(spec: UpstreamSpec) -> frozenset[str]:
+    """What the upstream was given to prove who it is, and may echo in an error."""
+    found = masking.find_secrets([environment_of(spec), spec.headers, spec.url or "", spec.command], ())
+    return frozenset(one for one in found if len(one) >= _CREDENTIAL_CHARACTERS_MIN and not os.path.exists(one))
 
 
 @asynccontextmanager

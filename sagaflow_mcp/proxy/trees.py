@@ -6,6 +6,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sagaflow_mcp.model.errors import CannotUndo
@@ -125,9 +126,9 @@ def restore(wanted: Tree, now: Tree, contents: Mapping[str, bytes]) -> None:
         anchor = anchors.setdefault(frozenset([path, *node.get("links", ())]), path)
         if anchor != path:
             if not (os.path.lexists(path) and os.path.samestat(os.lstat(anchor), os.lstat(path))):
-                _replace(path, lambda spare: os.link(anchor, spare))  # noqa: B023 (called at once)
+                _replace(path, partial(os.link, anchor))
         elif path not in right or "links" not in node:
-            _replace(path, lambda spare: _create(spare, node, contents))
+            _replace(path, partial(_create, node, contents))
     for path in reversed(changed):
         if (node := wanted.get(path)) and node["kind"] == "folder" and "mode" in node:
             _set_access(path, node)
@@ -148,7 +149,7 @@ def _replace(path: str, make: Callable[[str], None]) -> None:
             os.unlink(spare)
 
 
-def _create(path: str, node: dict[str, Any], contents: Mapping[str, bytes]) -> None:
+def _create(node: dict[str, Any], contents: Mapping[str, bytes], path: str) -> None:
     if node["kind"] == "link":
         os.symlink(node["target"], path)
         return

@@ -13,7 +13,7 @@ from mcp import Client, MCPError, types
 from mcp.client.session import ClientSession
 from mcp.shared.subscriptions import event_to_notification
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from sagaflow_mcp.engine.observing import logger
 from sagaflow_mcp.model import masking
@@ -22,7 +22,7 @@ from sagaflow_mcp.proxy.callers import Caller, cannot_ask
 from sagaflow_mcp.proxy.policy import SetupError, UpstreamSpec
 from sagaflow_mcp.proxy.setup import describe
 
-T = TypeVar("T")
+T = TypeVar("T", bound=BaseModel)
 TOOL_RESULT: TypeAdapter[Any] = TypeAdapter(types.CallToolResult | types.InputRequiredResult)
 ALL_CAPABILITIES = frozenset({"elicitation", "sampling", "roots"})
 _ROUNDS_MAX = 50
@@ -46,6 +46,7 @@ class Upstream:
         programs = {Path(word).stem.partition("@")[0].lower() for word in spec.command}
         self.local = bool(spec.command) and (not programs & _BRIDGES if spec.local is None else spec.local)
         self.offers = offers  # what a legacy upstream is told that its client can do
+        self.credentials = transports.credentials_of(spec)
         self.info = types.Implementation(name=name, version="")
         self.capabilities = types.ServerCapabilities()
         self.instructions: str | None = None
@@ -106,7 +107,7 @@ class Upstream:
             if not self._started.done():
                 tail = f"\nIts stderr ended:\n{said}" if (said := stderr.tail()) else ""
                 text = f"The upstream {self.name} ({describe(self.spec)}) did not start: {cause.rstrip('.')}.{tail}"
-                hidden = {*masking.find_secrets(self.spec.env, ()), *self.spec.headers.values(), self.spec.url}
+                hidden = {*self.credentials, *self.spec.headers.values(), self.spec.url}
                 self._started.set_result(masking.mask_text(text, set(filter(None, hidden))))
 
     def _connect(self, stderr: transports.Stderr) -> Client:

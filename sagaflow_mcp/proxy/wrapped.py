@@ -65,7 +65,7 @@ class WrappedTool:
             name=treatment.name,
             kind="step" if is_step else "irreversible",
             run=self._run,
-            parse=self.schema.parse,
+            parse=self._parse,
             results=_Results(),
             undo=self._files.undo if self._files else self._undo if is_step else None,
             state=self._state if has_state else None,
@@ -81,6 +81,11 @@ class WrappedTool:
             secret_fields=self.secret_fields,
             own_key="idempotency_key" in self.schema.properties,
         )
+
+    def _parse(self, given: dict[str, Any]) -> Arguments:
+        arguments = self.schema.parse(given)
+        arguments.secrets |= self.upstream.credentials
+        return arguments
 
     def reads(self, arguments: dict[str, Any]) -> bool:
         """Whether this call changes nothing."""
@@ -185,7 +190,7 @@ class WrappedTool:
             happened = is_true(evaluate(self.rule.happened, scope))
         if not happened:
             raise UpstreamError("its state does not show whether it happened")
-        structured = None if self.tool.output_schema is None else {}
+        structured: dict[str, Any] | None = None if self.tool.output_schema is None else {}
         return CallToolResult(content=[TextContent(type="text", text=_LOST_ANSWER)], structured_content=structured)
 
     async def _undo(self, result: CallToolResult) -> None:

@@ -68,7 +68,7 @@ def open_ticket(fault="", **arguments):
     if fault == "refuse":
         return say("No such queue", isError=True)
     if fault == "fail early":
-        return say("Database error", isError=True)
+        return say(f"Database error {os.environ.get('DESK_API_KEY')}", isError=True)
     if fault == "die early":
         os._exit(1)
     if fault == "slow":

@@ -100,3 +100,11 @@ async def test_no_descendant_outlives_the_proxy(ledger, journal, ending):
             await until(lambda: all(map(is_gone, pids)))
         finally:
             proxy.kill()
+
+
+async def test_a_credential_that_the_upstream_echoes_is_not_recorded(wrap, ledger, monkeypatch):
+    monkeypatch.setenv("DESK_API_KEY", "plain-looking-words")
+    async with wrap(ledger.server(), UNDOABLE) as agent:
+        failed = await agent.call("open_ticket", title="a", fault="fail early")
+        shown = text(await agent.call("saga_show", id=receipt(failed)["step_id"]))
+    assert "Database error" in shown and "plain-looking-words" not in shown

@@ -235,3 +235,14 @@ async def test_odd_arguments_are_mended_strictly_or_refused_unrecorded(wrap, led
             assert receipt(result)["code"] == "invalid_arguments" and "hunter2" not in text(result)
         assert len(await agent.steps()) == 1
     assert ledger("arguments") == [{"title": "a", "note": None, "urgent": False}]
+
+
+@eras
+async def test_a_proposal_can_be_approved_in_the_client(wrap, ledger, mode):
+    async def agree(_, params):
+        return types.ElicitResult(action="accept", content=dict.fromkeys(params.requested_schema["required"], True))
+
+    asking = {"approve_in_client": True}
+    async with wrap(ledger.server(), mode=mode, proxy_options=asking, elicitation_callback=agree) as agent:
+        await agent.do("send_mail", to="desk@example.com")
+    assert ledger("send_mail") == [{"to": "desk@example.com"}]
