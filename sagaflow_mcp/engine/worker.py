@@ -122,7 +122,7 @@ class Worker:
         for run in [run for run in due if run.id not in self._not_mine][:room]:
             await engine.wake(run)
         await reads.save(engine)
-        return 0.01 if len(due) == limit else TICK_SECONDS
+        return 0.01 if len(due) == limit and self._temporal is None else TICK_SECONDS
 
     async def _reap(self) -> float:
         if await takeover.reap(self.engine):
