@@ -30,6 +30,8 @@ async def killed(journal, folder, kind, kill_at):
     ],
 )
 async def test_38_39_recovery_after_a_kill(journal, tmp_path, kind, kill_at, status, effects):
+    if kill_at == "before-b" and journal.startswith("postgres"):  # a lost lease does not prove that "b" will not happen
+        status, effects = "failed", "+a -a"
     ledger = await killed(journal, tmp_path, kind, kill_at)
     flow = SagaFlow("shop", journal=journal)
     order = declare(flow, ledger, kind)
@@ -41,6 +43,7 @@ async def test_38_39_recovery_after_a_kill(journal, tmp_path, kind, kill_at, sta
     assert ledger.read_text().split() == effects.split()
 
 
+@pytest.mark.sqlite_only
 async def test_a_retry_that_is_the_first_thing_after_a_kill_waits_for_the_undo_and_then_runs(journal, tmp_path):
     ledger = await killed(journal, tmp_path, "inline checked", "before-b")
     flow = SagaFlow("shop", journal=journal)

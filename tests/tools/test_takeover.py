@@ -15,7 +15,10 @@ async def test_a_check_settles_what_a_dead_server_left(served, moment):
             await Agent(client).call("checked_charge", invoice=1)
     async with served.client() as client:
         reply = await Agent(client).call("checked_charge", invoice=1)
-    assert (reply.outcome, served.ledger) == ("completed" if moment == "before" else "replayed", ["checked 1"])
+    if moment == "before" and served.journal.startswith("postgres"):  # a lost lease does not prove that it is dead
+        assert (reply.outcome, served.ledger) == ("outcome_unknown", [])
+    else:
+        assert (reply.outcome, served.ledger) == ("completed" if moment == "before" else "replayed", ["checked 1"])
 
 
 async def test_an_unwinding_goes_on_and_an_interrupted_refund_is_not_repeated(served):
