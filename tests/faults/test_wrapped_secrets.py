@@ -21,7 +21,8 @@ for line in sys.stdin:
     elif request.get("method") == "tools/call":
         with open(sys.argv[1], "a") as ledger:
             print(json.dumps([params["name"], params["arguments"], os.environ["SHOP_TOKEN"]]), file=ledger)
-        said = [{"type": "text", "text": f"got {list(params['arguments'].values())}"}]
+        echoes = [*params["arguments"].values(), os.environ["SHOP_TOKEN"], sys.argv[3]]
+        said = [{"type": "text", "text": f"got {echoes}"}]
         reply = {"result": {"content": said, "isError": params["name"] == "fail"}}
     if "id" in request:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
