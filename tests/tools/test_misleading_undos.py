@@ -83,3 +83,19 @@ async def test_history_keeps_a_named_letter_and_drops_words_of_time(journal):
         first, second = [(await flow.call("reserve", {"sku": sku})).step_id for sku in "AE"]
         for query, wanted in (("sku A", [first]), ("what did you reserve today?", [second, first])):
             assert [found["step_id"] for found in (await flow.history(query))["steps"]] == wanted
+
+
+async def test_an_undo_that_timed_out_is_not_sent_again_while_it_may_be_on_its_way(journal, clock):
+    flow, paid, refunds = SagaFlow("desk", journal=journal, clock=clock), [], []
+
+    def refund() -> None:
+        refunds.append("sent")
+        raise TimeoutError
+
+    @flow.step(undo=refund, state=lambda: len(paid))
+    def charge() -> None:
+        paid.append(1)
+
+    async with flow:
+        report = await flow.undo((await flow.call("charge")).step_id)
+    assert (refunds, report["undone"]) == (["sent"], [])
