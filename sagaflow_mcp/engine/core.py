@@ -87,7 +87,7 @@ class Engine:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
-        self._registered = False
+        self._registered = self._leaving = False
 
     @property
     def vault(self) -> vault.Vault:
@@ -154,6 +154,7 @@ class Engine:
         try:
             await asyncio.Future()
         finally:
+            self._leaving = True
             for task in self.tasks:
                 task.cancel()
             try:
@@ -164,7 +165,7 @@ class Engine:
                         await asyncio.wait_for(self.on_closing(), 0.5)
             finally:
                 await self.journal.close()
-                self._keeper, self._registered = None, False
+                self._keeper, self._registered, self._leaving = None, False, False
                 self.turn_locks.clear()
 
     async def close(self) -> None:
@@ -180,6 +181,9 @@ class Engine:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that no caller's cancellation reaches, outside any step or saga body."""
+        if self._leaving:  # what it claimed after this owner has left, nobody would ever take over
+            work.close()
+            raise JournalError("this server is shutting down.")
         context = contextvars.copy_context()
         context.run(current.frame.set, None)
         if self.journal.shared:

@@ -131,7 +131,7 @@ class Reversal:
             self.undo["found"] = now.text
         if verdict != "undo":
             return await self._end("undo_failed", *verdict)
-        in_doubt = self.step.undo_in_doubt
+        in_doubt, may_arrive = self.step.undo_in_doubt, False
         await self._save("undoing", sync=True)
         retry = action.undo_retry or max(action.retry or _DEFAULT_RETRY, _DEFAULT_RETRY, key=_attempts)
         assert action.undo is not None
@@ -140,6 +140,8 @@ class Reversal:
                 await work.call(action.undo, self.result)
             except Exception as error:
                 refused, said = action.is_refusal(error), work.describe(error)
+                # After a timeout the request may still be on its way, which `state` cannot show.
+                may_arrive = may_arrive or (not refused and "Timeout" in type(error).__name__)
             else:
                 self._note("undone", None)
                 return await self._confirm()
@@ -148,7 +150,8 @@ class Reversal:
             if latest is not None and now is not None and not now.same(work.before) and latest.same(work.before):
                 return await self._end("undone")
             unmoved = now is not None and now.same(latest)
-            in_doubt = (in_doubt or not refused) and not (unmoved and now and not now.same(work.before))
+            shown_not_undone = unmoved and now is not None and not now.same(work.before) and not may_arrive
+            in_doubt = (in_doubt or not refused) and not shown_not_undone
             safe = (action.undo_retry_safe or not in_doubt) and (action.state is None or unmoved)
             if safe and retry.allows_another(work.context.attempt):
                 await engine.clock.sleep(retry.pause(work.context.attempt, engine.config.chance.random()))
