@@ -22,7 +22,9 @@ async def test_the_server_is_started_for_the_work_and_stopped(ledger, folder, tm
     async with agent([*COMMAND, "serve", file]) as call:
         await call("write_note", name="a", text="x")
         email = (await call("send_email", to="a"))["step_id"]
-    person("undo", "--since", "10m", env={"OTHER_API_TOKEN": "only here"}).says(0, "Done: 1 step undone")
+    person("undo", "--since", "10m", "--tool", "write_note", env={"OTHER_API_TOKEN": "only here"}).says(
+        0, "Done: 1 step undone"
+    )
     person("approve", email).says(0, "Done")
     assert ledger() == ["write a", "put back a", "email a x1"]
     assert not [one for one in psutil.process_iter(["cmdline"]) if file in (one.info["cmdline"] or ())]
