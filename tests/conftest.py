@@ -15,7 +15,7 @@ from tools import servers
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-BACKENDS = os.environ.get("SAGAFLOW_TEST_BACKENDS", "sqlite").split(",")
+BACKENDS = os.environ.get("SAGAFLOW_TEST_BACKENDS", "sqlite,postgres,temporal").split(",")
 BEHAVIOUR_FOLDERS = ("tools", "sagas", "console")
 
 

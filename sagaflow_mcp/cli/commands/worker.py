@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
+from sagaflow_mcp.cli.common import JournalOption, fail
 
 if TYPE_CHECKING:
     from sagaflow_mcp.flow import SagaFlow
@@ -24,9 +24,8 @@ def worker(
     """Run a file's durable sagas, approved steps and undos until stopped."""
     import asyncio
 
-    from sagaflow_mcp.cli.loading import load_flow
+    from sagaflow_mcp.cli.loading import check_journal, load_flow
     from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE
-    from sagaflow_mcp.journal.location import driver_for, location_of
     from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
     if journal:
@@ -34,11 +33,9 @@ def worker(
     if temporal:
         os.environ[ADDRESS_VARIABLE] = temporal
     try:
-        wanted = location_of(driver_for(journal))
         flow = load_flow(file)
-        driver = flow.engine.journal.driver
-        if journal and location_of(driver) != wanted:
-            fail(f"{file} names its own journal, {driver.place}. Remove journal= there, or --journal here.", BAD_USAGE)
+        if journal:
+            check_journal(flow, file, journal)
         with suppress(KeyboardInterrupt):
             asyncio.run(_work(flow, os.environ.get(ADDRESS_VARIABLE)))
     except (SagaFlowError, UsageError) as error:
