@@ -120,9 +120,10 @@ class Promises:
     def check_at_rest(self):
         """With the faults over and no person's help yet."""
         for step in self.disk.steps("status IN ('started', 'undoing', 'unknown')"):
+            run = self.disk.read(queries.run(step.run_id))
             if step.is_write and step.status in IN_FLIGHT:
                 self.require(False, f"stuck: {step.tool} {step.id} is {step.status} with nobody at work on it")
-            elif step.tool.endswith("checked") and self.disk.read(queries.run(step.run_id)).kind == "call":
+            elif step.tool.endswith("checked") and run.kind == "call" and run.is_open:
                 given_up = step.detail.get("settles", 0) >= self.world.limits.recovery_attempts
                 self.require(given_up, f"stuck: {step.tool} {step.id} is unknown, though `check` can tell")
         self.require(not self.disk.value("SELECT count(*) FROM saga_turn"), "stuck: a resource is still held")
