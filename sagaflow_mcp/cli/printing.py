@@ -41,7 +41,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, headed: bool =
             for cell, width, head in zip(cells, widths, heads, strict=False)
         ]
         last = last if len(last) <= room else f"{last[: room - 1]}…"
-        typer.echo("  ".join(padded) + gap + styled(last, bold=not number))
+        typer.echo("  ".join(padded) + (gap + styled(last, bold=not number) if number or gap == "  " else ""))
 
 
 def steps_table(steps: Sequence[Step], *, headed: bool = True) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 from mcp import Client, StdioServerParameters
 
@@ -49,7 +51,7 @@ def script(*args, env=None, command=COMMAND):
 
 
 def person(*args, answers="y", env=None, meanwhile=lambda: None, command=COMMAND):
-    """Run on a terminal. Each question takes the next answer, and one too many or too few fails the test."""
+    """Run on a terminal. Each question takes the next answer, and one too many or too few fails. ! is Ctrl-C."""
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
     env = environment({"COLUMNS": "200", **(env or {})})
@@ -69,7 +71,10 @@ def person(*args, answers="y", env=None, meanwhile=lambda: None, command=COMMAND
                 assert asked < len(answers), seen.decode()
                 meanwhile()
                 if answers[asked] == "!":
-                    process.send_signal(2)
+                    # Python misses a signal that comes between the prompt and the read.
+                    while psutil.Process(process.pid).status() == psutil.STATUS_RUNNING:
+                        time.sleep(0.01)
+                    process.send_signal(signal.SIGINT)
                 else:
                     os.write(ours, f"{answers[asked].strip()}\n".encode())
                 asked += 1
