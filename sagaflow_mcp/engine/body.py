@@ -1,7 +1,6 @@
 """A Python saga's body while it runs: each step that it takes goes through here."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -60,12 +59,11 @@ class Body:
         self.on_journal_away: Callable[[], None] | None = None
         self._raised: list[tuple[Exception, str]] = []
         self._written_under: set[str] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._names: Counter[str] = Counter()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._names: dict[str, int] = {}
 
     def label(self, name: str) -> str:
-        self._names[name] += 1
-        count = self._names[name]
+        count = self._names[name] = self._names.get(name, 0) + 1
         return name if count == 1 else f"{name}#{count}"
 
     def expect(self, name: str, call: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
@@ -106,9 +104,7 @@ class Body:
 
     def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
         """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
-        task = self.engine.spawn(self._guarded(slot, work))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[slot.seq] = self.engine.spawn(self._guarded(slot, work))
         return slot.reply
 
     async def _guarded(self, slot: Slot, work: Coroutine[Any, Any, None]) -> None:
@@ -116,6 +112,8 @@ class Body:
             await work
         except Exception as error:
             self.fail(slot, error, fatal=True)
+        finally:
+            del self._tasks[slot.seq]
 
     def answer(self, slot: Slot, value: Any) -> None:
         self.going.pop(slot.seq, None)
@@ -141,15 +139,8 @@ class Body:
                     return leaf
         return leaves[0]
 
-    async def recorded(self, write: asyncio.Future[T]) -> T:
-        """Wait for a write that is kept until the journal takes it, but let the caller go if that is long."""
-        if self.on_journal_away is None:
-            return await write
-        timer = asyncio.get_running_loop().call_later(self.engine.limits.wait, self.on_journal_away)
-        try:
-            return await write
-        finally:
-            timer.cancel()
+    def recorded(self, write: asyncio.Future[T]) -> Awaitable[T]:
+        return self.engine.written(write, self.on_journal_away)
 
     async def take(self, slot: Slot, work: Work) -> None:
         try:
@@ -308,7 +299,7 @@ class Body:
             raise UsageError(f"The saga returned with {', '.join(loose)} {state}. Await every step.")
 
     async def settle(self) -> None:
-        while pending := [task for task in self._tasks if not task.done()]:
+        while pending := [task for task in self._tasks.values() if not task.done()]:
             await asyncio.wait(pending)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -13,7 +14,7 @@ from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.claims import Options
 from sagaflow_mcp.engine.core import Engine, not_found
 from sagaflow_mcp.engine.verbs import ByName
-from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import step_id
 
 P = ParamSpec("P")
@@ -95,7 +96,8 @@ class Saga(Generic[P, T]):
             # The caller will think that it did not happen, so make that true.
             gave_up = not self._action.durable
             if gave_up and started and started[0] in engine.driving:
-                engine.spawn(decisions.cancel(engine, started[0]))
+                with suppress(JournalError):  # it is shutting down, and the next process unwinds the run
+                    engine.spawn(decisions.cancel(engine, started[0]))
             raise
 
     def _handle(self, answer: CallResult) -> Handle[T]:

@@ -19,7 +19,7 @@ _DRIFT_RETRY_SECONDS = (2.0, 600.0)
 
 async def play(body: Body, work: Work, head: Step) -> tuple[Step, Run, Any, BaseException | None]:
     """Run a body, then close its run, commit it to wait for approvals, or decide to unwind it."""
-    engine, body.on_journal_away = body.engine, work.on_overdue
+    engine = body.engine
     token = current.scope.set(current.Scope(head.tenant, head.actor, current.scope.get().bindings))
     with observing.span("run", head.tool, head.run_id) as span:
         outcome = effects.Outcome("completed")

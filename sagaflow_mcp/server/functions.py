@@ -7,6 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 from mcp.server.mcpserver import Audio, Context, Image
@@ -25,7 +26,7 @@ from sagaflow_mcp.model.values import clip
 
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"
-_CONTENT = (CallToolResult, Image, Audio, *typing.get_args(ContentBlock))
+_CONTENT = (CallToolResult, InputRequiredResult, Image, Audio, *typing.get_args(ContentBlock))
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
 _EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
@@ -87,7 +88,8 @@ class FunctionTool:
                 "invalid_arguments",
                 f"{self.tool.name} did not run: an argument is not JSON ({type(error).__name__}).",
             ) from None
-        arguments = Arguments(self.tool._to_keywords(validated), data, secrets=secrets)
+        values = {parameter: validated[name] for parameter, name in self.names.items()}
+        arguments = Arguments(values, data, secrets=secrets)
         if self.action.kind == "read":
             return arguments
         if self._identity_differs:
@@ -151,6 +153,8 @@ class FunctionTool:
         if action.retry or action.retry_safe or action.state or action.check:
             values = copy.deepcopy(values)  # they are needed again, whatever the tool does to them
         result = await self._call(**values, **extras)
+        if not _is_content(type(result)):
+            return result
         if isinstance(result, InputRequiredResult):
             raise NeedsInput(result)
         if isinstance(result, CallToolResult) and result.is_error and self.action.kind != "read":
@@ -213,6 +217,12 @@ def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:
     }
 
 
+@cache
+def _is_content(kind: type) -> bool:
+    """Kept for each type, because checking against pydantic's classes is slow."""
+    return issubclass(kind, _CONTENT)
+
+
 class _Results(TypedCodec):
     """Content blocks are stored as the reply that they make, so that a replay is the same reply."""
 
@@ -221,7 +231,7 @@ class _Results(TypedCodec):
         self._tool = tool
 
     def dump(self, value: Any, secrets: set[str]) -> Any:
-        if any(isinstance(item, _CONTENT) for item in (value if isinstance(value, list | tuple) else [value])):
+        if any(_is_content(type(item)) for item in (value if isinstance(value, list | tuple) else [value])):
             reply = self._tool.fn_metadata.convert_result(value)
             return {_REPLY: reply.model_dump(mode="json", by_alias=True, exclude_none=True)}
         data = super().dump(value, secrets)

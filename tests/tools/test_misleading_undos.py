@@ -99,3 +99,23 @@ async def test_an_undo_that_timed_out_is_not_sent_again_while_it_may_be_on_its_w
     async with flow:
         report = await flow.undo((await flow.call("charge")).step_id)
     assert (refunds, report["undone"]) == (["sent"], [])
+
+
+async def test_a_preview_says_when_later_steps_may_explain_a_conflict(journal):
+    flow, lists = SagaFlow("lists", journal=journal), {}
+
+    @flow.step(undo=lambda made: lists.pop(made), state=lambda name: lists.get(name))
+    def create(name: str) -> str:
+        lists[name] = []
+        return name
+
+    @flow.step(undo=lambda made: lists[made].pop())
+    def append(name: str) -> str:
+        lists[name].append("milk")
+        return name
+
+    async with flow:
+        ids = [(await flow.call(tool, {"name": "shop"})).step_id for tool in ("create", "append")]
+        assert "uncertain" not in (await flow.undo(ids[0], preview=True))["standing"][0]
+        assert (await flow.undo(ids, preview=True))["standing"][0]["uncertain"]
+        assert ((await flow.undo(ids))["undone"], lists) == (ids[::-1], {})
