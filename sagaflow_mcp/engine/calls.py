@@ -160,17 +160,14 @@ class _Call:
     async def _carry_out(self, step: Step, turn: TakeTurn) -> tuple[effects.Outcome, Step, Run]:
         work = self.work
         work.bind(step)
-        work.on_overdue = lambda: self._answer(answers.overdue(step))
+        if work.action.timeout is not None:
+            work.on_overdue = lambda: self._answer(answers.overdue(step))
         outcome = await effects.perform(work, step)
         recorded = effects.record(work, step, outcome, turn, told=not self.reply.done())
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(self.engine.limits.wait, lambda: self._answer(answers.unrecorded(step)))
         try:
-            return outcome, *await recorded
+            return outcome, *await self.engine.written(recorded, lambda: self._answer(answers.unrecorded(step)))
         except JournalError:
             raise answers.unrecorded(step) from None
-        finally:
-            timer.cancel()
 
     async def _tell(self, outcome: effects.Outcome, step: Step, run: Run) -> CallResult:
         if step.status == "completed":
@@ -221,9 +218,10 @@ class _Call:
         return None
 
     async def _play(self, head: Step, run: Run) -> bool:
-        self.work.on_overdue = lambda: self._answer(answers.unrecorded(head))
+        body = Body(self.engine, run, self.work.action)
+        body.on_journal_away = lambda: self._answer(answers.unrecorded(head))
         try:
-            head, run, value, error = await sagas.play(Body(self.engine, run, self.work.action), self.work, head)
+            head, run, value, error = await sagas.play(body, self.work, head)
         except BaseException as failure:
             self._answer(failure) if isinstance(failure, Exception) else self.reply.cancel()
             raise

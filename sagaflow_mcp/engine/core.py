@@ -74,7 +74,7 @@ class Engine:
         self.owner = Owner("", self.server, "", "", 0, 0.0)
         # By run, then step: the hooks and live result of steps that are not registered tools.
         self.closures: dict[str, dict[str, tuple[Action, Any]]] = {}
-        self.driving: dict[str, asyncio.Task[Any]] = {}
+        self.driving: dict[str, asyncio.Task[Run | None]] = {}
         self.turn_locks: dict[str, tuple[asyncio.Lock, list[int]]] = {}
         self.unsaved_reads: list[Step] = []
         self.wake: Waker = _no_worker
@@ -84,6 +84,8 @@ class Engine:
         self.threads = 0  # tools that were still running in a thread when their task was cancelled
         self._vault: vault.Vault | None = None
         self._watchers: dict[str, set[asyncio.Future[None]]] = {}
+        self._kept: dict[asyncio.Future[Any], tuple[float, Callable[[], None]]] = {}
+        self._lateness_timer: asyncio.TimerHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
@@ -167,6 +169,9 @@ class Engine:
                 await self.journal.close()
                 self._keeper, self._registered, self._leaving = None, False, False
                 self.turn_locks.clear()
+                if self._lateness_timer is not None:
+                    self._lateness_timer.cancel()
+                    self._lateness_timer = None
 
     async def close(self) -> None:
         """Let work in flight finish, for as long as a caller would wait for it, then let go."""
@@ -217,6 +222,28 @@ class Engine:
             watchers.discard(watcher)
             if not watchers and self._watchers.get(row_id) is watchers:
                 del self._watchers[row_id]
+
+    async def written(self, write: asyncio.Future[T], on_late: Callable[[], None] | None) -> T:
+        """Wait for a write that is kept until the journal takes it. If that is long, `on_late` lets its caller go."""
+        if on_late is None:
+            return await write
+        loop = write.get_loop()
+        self._kept[write] = (loop.time() + self.limits.wait, on_late)
+        if self._lateness_timer is None:  # one for all, as a timer for each write would cost more than its commit
+            self._lateness_timer = loop.call_later(self.limits.wait, self._tell_late, loop)
+        try:
+            return await write
+        finally:
+            self._kept.pop(write, None)
+
+    def _tell_late(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._lateness_timer = None
+        for write, (deadline, on_late) in list(self._kept.items()):
+            if deadline > loop.time():
+                self._lateness_timer = loop.call_at(deadline, self._tell_late, loop)
+                return
+            del self._kept[write]
+            on_late()
 
     def new_id(self) -> str:
         return new_run_id(self.clock.now(), self.config.chance.getrandbits(40))

@@ -10,7 +10,7 @@ from sagaflow_mcp.engine.work import pack_for
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import PENDING, Decision, Run, Step
 from sagaflow_mcp.model.values import canonical, clip, encode, excess, storable
 
@@ -268,6 +268,13 @@ async def dismiss(engine: Engine, run_id: str, *, tenant: str | None = None) -> 
 
 async def carried_out(engine: Engine, step: Step) -> Step:
     """A decided step, after whatever this process can do about the decision at once."""
+    try:
+        return await _carry_out(engine, step)
+    except JournalError:  # the decision is recorded, and an error would say that it was not
+        return step
+
+
+async def _carry_out(engine: Engine, step: Step) -> Step:
     run = await engine.run(step.run_id)
     if not run.is_open or not engine.server:
         return step

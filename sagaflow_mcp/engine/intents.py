@@ -10,7 +10,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import Proposal, Run, Step, StepDetail, step_id
-from sagaflow_mcp.model.values import encode
+from sagaflow_mcp.model.values import encode, spoken_duration
 
 PAUSED = "paused"
 
@@ -86,7 +86,7 @@ def _over_budget(tx: Transaction, work: Work) -> str | None:
         if cost is not None:
             spent = tx.read(queries.spent(_budget_key(work, budget.name, budget.period), tx.now - budget.period))
             if spent + cost > budget.limit + 1e-9:
-                return f"it would pass the budget of {budget.limit:g} {budget.name} in {budget.period:g} s"
+                return f"it would pass the budget of {budget.limit:g} {budget.name} in {spoken_duration(budget.period)}"
     return None
 
 

@@ -18,7 +18,7 @@ _LOOK_AGAIN_SECONDS = 0.5
 _SETTLE_PAUSE_SECONDS = 2.0
 
 
-def drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None = None) -> asyncio.Task[None]:
+def drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None = None) -> asyncio.Task[Run | None]:
     """The task that drives a run in this process. `first` says whether it leaves anything to do."""
     task = engine.driving.get(run_id)
     if task is None:
@@ -26,14 +26,17 @@ def drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None =
     return task
 
 
-async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None) -> None:
+async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None) -> Run | None:
+    """Returns the run if one of its moves closed it."""
     try:
         if first is not None and not await first:
-            return
+            return None
         tried: set[str] = set()
         while move := await engine.journal.write(partial(_next_move, engine, run_id, tried), sync=False):
             tried.add(move[0])
-            await move[1]()
+            if isinstance(moved := await move[1](), Run) and not moved.is_open:
+                return moved
+        return None
     except Exception:
         with suppress(JournalError):
             engine.journal.write(partial(_let_go, engine, run_id), sync=False, keep=True)
@@ -77,7 +80,7 @@ def _plan(
     engine: Engine, tx: Transaction, run: Run, steps: list[Step], tried: set[str]
 ) -> tuple[str, Move] | float | None:
     if run.kind == "undo" or run.phase == "unwinding":
-        return "unwind", partial(unwinding.unwind, engine, run)
+        return "unwind", partial(unwinding.unwind, engine, run, unwinding.covered(tx, run))
     if run.kind == "durable":
         due = run.wake_at is not None and run.wake_at <= tx.now
         return ("resume", partial(sagas.resume, engine, run)) if due else run.wake_at
@@ -134,6 +137,8 @@ async def finished(engine: Engine, run_id: str, *, seconds: float | None = None)
     while True:
         if (driver := engine.driving.get(run_id)) is not None:
             await asyncio.wait([driver], timeout=max(0.0, min(patience.left, engine.limits.wait)))
+            if driver.done() and not driver.cancelled() and not driver.exception() and (closed := driver.result()):
+                return closed
         run = await engine.run(run_id)
         if not run.is_open:
             return run

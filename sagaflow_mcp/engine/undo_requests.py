@@ -11,7 +11,7 @@ from sagaflow_mcp.engine.core import Engine, not_found
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
-from sagaflow_mcp.model.errors import SagaFlowError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import PENDING, Run, RunDetail, Standing, Step
 from sagaflow_mcp.model.values import clip, encode, readable
 
@@ -77,6 +77,12 @@ async def collect(engine: Engine, queued: Queued, *, seconds: float | None = Non
     for run in queued.runs:
         try:
             run = await runs.finished(engine, run.id, seconds=seconds)
+        except JournalError as error:  # the request is recorded, and `not_recorded` would say that it was not
+            if run.detail.get("preview"):
+                raise
+            raise SagaFlowError(
+                "in_progress", f"undo {run.id} is recorded, and goes on when it can: {error.message}"
+            ) from error
         finally:
             if run.detail.get("preview"):
                 engine.journal.write(partial(Transaction.delete_run, run_id=run.id), sync=False)

@@ -1,6 +1,7 @@
 """Undoing a run's steps in reverse start order, and closing it with what still stands."""
 
 from sagaflow_mcp.engine import closing, hooks, sagas
+from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.turns import wait_out
 from sagaflow_mcp.engine.undoing import Reversal, undo_step
@@ -22,8 +23,9 @@ def covered(tx: Transaction, run: Run) -> list[Step]:
     return sorted((step for step in steps if step.is_write), key=lambda step: step.start_order, reverse=True)
 
 
-async def unwind(engine: Engine, run: Run) -> None:
-    steps = [step for step in await engine.journal.write(lambda tx: covered(tx, run), sync=False) if step.stands]
+async def unwind(engine: Engine, run: Run, writes: list[Step]) -> Run | None:
+    """Undo the `writes` that a run covers, and return it closed. A preview returns nothing."""
+    steps = [step for step in writes if step.stands]
     for run_id in {step.run_id for step in steps if "origin" in step.detail and not hooks.action_of(engine, step)}:
         await sagas.recall(engine, await engine.run(run_id))
     # Each step's undo reads the run's detail, and must not parse the ids of all the others to do so.
@@ -31,7 +33,7 @@ async def unwind(engine: Engine, run: Run) -> None:
     if run.detail.get("preview"):
         report = await _preview(engine, brief, steps)
         await engine.journal.write(lambda tx: _keep_preview(tx, run, report), sync=False)
-        return
+        return None
     for step in steps:
         while step.status in IN_FLIGHT:
             step = await wait_out(engine, step, Patience(engine))
@@ -41,7 +43,7 @@ async def unwind(engine: Engine, run: Run) -> None:
         if reason := _held_back(step, blockers) or await undo_step(engine, brief, step):
             reasons[step.id] = reason
             _block(step, blockers)
-    await engine.journal.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
+    return await engine.journal.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
 
 
 def _held_back(step: Step, blockers: dict[str | None, str]) -> str | None:
@@ -54,10 +56,10 @@ def _block(step: Step, blockers: dict[str | None, str]) -> None:
         blockers.setdefault(step.resource, step.id)
 
 
-def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> None:
+def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
     """The report is made from the rows, so that it cannot say more than they do."""
     if not run.is_open:
-        return
+        return run
     steps = covered(tx, run)
     standing = [
         Standing(step_id=step.id, reason=reasons.get(step.id, f"it is {step.status}")) for step in steps if step.stands
@@ -75,6 +77,7 @@ def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> None:
         closing.refresh(tx, tx.run(run_id))
     for run_id in detail.get("then", ()):
         closing.wake(tx, tx.run(run_id))
+    return run
 
 
 async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
@@ -82,6 +85,7 @@ async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
     blockers: dict[str | None, str] = {}
     # What `state` would show once the later steps are undone, by what it shows now.
     would_show: dict[tuple[str, str], Reversal] = {}
+    undone_through: set[Action] = set()
     for step in steps:
         reason = _held_back(step, blockers) or ("it is still running" if step.status in IN_FLIGHT else None)
         reversal = reason or await Reversal.prepare(engine, run, step)
@@ -94,12 +98,27 @@ async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
             verdict = await reversal.verdict(now)
             if isinstance(verdict, str):
                 would_show[place] = reversal
+                undone_through.add(reversal.work.action)
                 report["undone"].append(step.id)
+                continue
+            if verdict[0] == "conflict" and _may_be_explained(reversal, undone_through):
+                reason = f"{verdict[1]}. If only later steps of this undo changed it, it will be undone after them"
+                report["standing"].append(Standing(step_id=step.id, reason=reason, uncertain=True))
                 continue
             reversal = verdict[1]
         report["standing"].append(Standing(step_id=step.id, reason=reversal))
         _block(step, blockers)
     return report
+
+
+def _may_be_explained(reversal: Reversal, later: set[Action]) -> bool:
+    """Whether later steps may have changed this one's `state` in a way that their own records do not show."""
+    action = reversal.work.action
+    return any(
+        (action.turn is not None and other.turn == action.turn)
+        or (other is not action and (action.resource is None or other.resource is None))
+        for other in later
+    )
 
 
 def _keep_preview(tx: Transaction, run: Run, report: Report) -> None:

@@ -107,6 +107,7 @@ class StepDetail(TypedDict, total=False):
 
 class Standing(TypedDict):
     name: NotRequired[str]
+    uncertain: NotRequired[bool]  # in a preview: undoing the later steps may clear its conflict
     step_id: str
     reason: str
 
