@@ -172,6 +172,8 @@ class Journal:
             self.driver.commit()
         except Exception as error:
             self.driver.rollback()
+            if tx is not None:  # never used again, so that no later row can be taken for one of these
+                self._position = tx.position
             if isinstance(error, Misjudged) and not careful:
                 return self._try_commit(batch, sync, wait, careful=True)
             if isinstance(error, AnswerLost) and tx is not None:
@@ -202,6 +204,7 @@ class Journal:
                 write.result, write.error = write.function(tx), None
             except Exception as error:
                 if isinstance(error, Busy | Misjudged) or self.driver.fault(error):
+                    self._position = tx.position  # as after a commit that fails
                     raise
                 write.error = error
                 if tx.writes != writes:
