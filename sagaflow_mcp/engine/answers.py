@@ -98,7 +98,7 @@ def unsuccessful(step: Step, run: Run | None, *, replayed: bool = False) -> Saga
         if not step.detail.get("interrupted"):
             message += (
                 " (For the tool's author: if this error means that nothing changed, raise sagaflow_mcp.Refused"
-                " or list it under refusals, in the decorator or the policy.)"
+                " or list it in refusals=, in the decorator or the policy.)"
             )
     else:
         code, message = "refused", f"{step.tool} did not happen: {said}. It changed nothing."

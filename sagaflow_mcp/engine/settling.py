@@ -29,7 +29,7 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
 
     def claim(tx: Transaction) -> tuple[Step, Run, bool, bool]:
         nonlocal claimed
-        detail = step.detail_with(settles=step.detail.get("settles", 0) + 1)
+        detail = step.detail_with(settles=step.detail.get("settles", 0) + 1, claim=tx.next_position())
         if tx.step(step.id) != step:
             raise Stale(step.id)
         claimed = tx.move_step(step, "started", owner=engine.owner.id, detail_json=detail)

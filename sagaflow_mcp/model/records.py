@@ -88,6 +88,7 @@ class StepDetail(TypedDict, total=False):
     error_type: str
     attempts: list[Attempt]
     settles: int
+    claim: int  # tells one try at settling from another
     interrupted: bool
     lease_lost: bool  # its process may be alive, and may yet send it or its undo
     note: str
