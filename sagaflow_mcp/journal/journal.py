@@ -225,6 +225,7 @@ class Journal:
                 _fail(write, write.error)
             elif not write.future.done():
                 write.future.set_result(write.result)
+        batch.clear()  # the writer thread may keep its last batch, and with it whatever those transactions saw
         if self._waiting and self._loop is not None:
             self._flushing = True
             self._loop.call_soon(self._flush)
