@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from contextlib import suppress
+from datetime import timedelta
 
 from temporalio import activity
 from temporalio.client import Client
@@ -22,6 +23,7 @@ from sagaflow_mcp.model.records import Run
 _JOURNAL_ID = "journal_id"
 _SIGNALS_AT_ONCE = 50
 _RUNS_AT_ONCE = 1000
+_TASK_TIMEOUT = timedelta(seconds=2)
 _SIGNAL_AGAIN_SECONDS = 5.0
 _RECONNECT_SECONDS = 2.0
 _LOOK_AGAIN_SECONDS = 2.0
@@ -61,6 +63,7 @@ class Dispatcher:
                 workflows=[RunWorkflow],
                 activities=[self._drive],
                 max_concurrent_activities=_RUNS_AT_ONCE,
+                max_cached_workflows=0,  # or a run would wait for the worker that had it last, even a dead one
             )
             await self._work(worker, client, queue)
         except RuntimeError as error:
@@ -99,7 +102,9 @@ class Dispatcher:
             run_id = await self._due.get()
             self._queued.discard(run_id)
             try:
-                await client.start_workflow(RunWorkflow.run, run_id, id=run_id, task_queue=queue, start_signal=WAKE)
+                await client.start_workflow(
+                    RunWorkflow.run, run_id, id=run_id, task_queue=queue, start_signal=WAKE, task_timeout=_TASK_TIMEOUT
+                )
                 self._last_fault = ""
             except RPCError as error:
                 self._complain(error)

@@ -8,7 +8,7 @@ from temporalio.common import RetryPolicy
 
 DRIVE = "sagaflow-drive"
 WAKE = "wake"
-HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+HEARTBEAT_TIMEOUT = timedelta(seconds=3)
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=10))
 _DRIVE_TIMEOUT = timedelta(days=365)
 
