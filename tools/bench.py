@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()) / "sagaflow-bench")
     parser.add_argument("--chart", type=Path, help="draw the saga figures here")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package starts from compiled files
     options.folder.mkdir(parents=True, exist_ok=True)
     versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"
     print(f"{os.cpu_count()} cores, {platform.machine()}, {versions}")

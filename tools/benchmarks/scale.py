@@ -7,12 +7,18 @@ import time
 from functools import partial
 from pathlib import Path
 
+import httpx2
 import psutil
 
 from benchmarks import large_journal
 from benchmarks.common import command_seconds, compare, expect, interleaved, seconds_each
 from benchmarks.serving import over_stdio, writes
 from sagaflow_mcp import SagaFlow
+from sagaflow_mcp.console import hosting
+from sagaflow_mcp.console.local import LocalConsole
+from sagaflow_mcp.engine.core import Config, Engine
+from sagaflow_mcp.journal.location import driver_for
+from sagaflow_mcp.model.search import Search
 
 SEARCHES = {
     "a rare word": ({"query": f"what happened to invoice {large_journal.RARE_INVOICE}?"}, 10),
@@ -41,6 +47,33 @@ async def search(flow, filters, wanted):
     return await seconds_each(lambda: flow.history(**filters), 10)
 
 
+async def console_pages(rounds, journal):
+    engine = Engine(driver_for(journal), Config())
+    await engine.open()
+    console, (step, *_) = LocalConsole(engine), await engine.journal.search(Search())
+    server = hosting.web_server(console.app)
+    with hosting.listen("127.0.0.1", 0) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        async with httpx2.AsyncClient(trust_env=False, follow_redirects=True) as browser:
+            home = str((await browser.get(console.link(listener.getsockname()[1]))).url).split("?")[0].rstrip("/")
+
+            async def load(page, wanted):
+                expect(wanted in (await browser.get(home + page)).raise_for_status().text, True, f"{wanted} on {page}")
+
+            pages = {
+                "/": "Inbox",
+                "/timeline": step.id,
+                "/timeline?query=monthly": step.id,
+                f"/steps/{step.id}": "plan",
+            }
+            for page, wanted in pages.items():
+                took = await interleaved(rounds, page=partial(seconds_each, partial(load, page, wanted)))
+                print(f"Console page {page:31} {took['page'] * 1000:9.2f} ms")
+        server.should_exit = True
+        await serving
+    await engine.close()
+
+
 async def measure(rounds, scratch, small, large):
     ours, bare = [], []
     times = await interleaved(rounds, ours=partial(start, large, ours), bare=partial(start, "bare", bare))
@@ -55,6 +88,7 @@ async def measure(rounds, scratch, small, large):
             times = await interleaved(rounds, big=partial(search, big, *query), little=partial(search, little, *query))
             compare(f"History by {label}", times["big"], times["little"], "10,000 steps")
 
+    await console_pages(rounds, large)
     async with over_stdio(large) as full, over_stdio(scratch / "empty.db") as empty:
         times = await interleaved(4 * rounds, full=partial(writes, full), empty=partial(writes, empty))
         compare("A write over stdio", times["full"], times["empty"], "empty")
