@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
 import psycopg
 from psycopg.pq.abc import PGresult
@@ -103,7 +103,7 @@ class PostgresTransaction(Transaction):
             return super().read(query)
         self._guesses.append(query.sql)
         self._guess_params += query.params
-        return query.build([(True,)])
+        return cast(T, True)
 
     def put(self, sql: str, params: Sequence[Any] = ()) -> None:
         self.writes += 1
