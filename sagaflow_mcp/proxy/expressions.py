@@ -1,20 +1,24 @@
 """The JMESPath expressions in a policy, and the few functions that it adds to the language."""
 
+import difflib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import jmespath
 from jmespath import functions
 from jmespath.parser import ParsedResult
+from jmespath.visitor import TreeInterpreter
 
+from sagaflow_mcp.model.errors import CannotUndo
 from sagaflow_mcp.model.values import canonical
 
 Scope = Mapping[str, Any]
 # In these nodes only the first child sees the scope; the others see what it selects.
 _CHAINS = {"subexpression", "index_expression", "projection", "value_projection", "filter_projection", "pipe"}
+_OVER_LISTS = {"projection", "filter_projection", "flatten"}
 
 
 def unordered(value: Any) -> Any:
@@ -69,6 +73,58 @@ def evaluate(template: Any, scope: Scope) -> Any:
     return [evaluate(item, scope) for item in template] if isinstance(template, list) else template
 
 
+class _Watching(TreeInterpreter):
+    """Notes each step of a path that finds nothing in any of the values that it is tried on."""
+
+    def __init__(self, arguments: Any, optional: Collection[str]) -> None:
+        super().__init__(_OPTIONS)
+        self._arguments, self._optional = arguments, optional
+        self._found: set[int] = set()
+        self._missed: dict[int, str] = {}
+
+    def lack(self) -> str | None:
+        return next((said for node, said in self._missed.items() if node not in self._found), None)
+
+    def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        kind, children, (value,) = node["type"], node["children"], args
+        if kind == "or_expression" or (kind == "function_expression" and node["value"] == "not_null"):
+            # All but the last choice are said to be optional.
+            self._found.update(id(inner) for child in children[:-1] for inner in _nodes(child))
+        elif kind == "field" and value is not None:
+            self._look_up(node, value)
+        elif kind in ("index", "slice", "value_projection", *_OVER_LISTS):
+            holder = value if kind in ("index", "slice") else self.visit(children[0], value)
+            wanted, word = (dict, "an object") if kind == "value_projection" else (list, "a list")
+            if isinstance(holder, wanted):
+                self._found.add(id(node))
+            elif holder is not None:
+                self._missed[id(node)] = f"it takes for {word} what is not one"
+        return super().visit(node, value)
+
+    def _look_up(self, node: Any, value: Any) -> None:
+        name, keys = node["value"], value if isinstance(value, dict) else {}
+        if name in keys or (value is self._arguments and name in self._optional):
+            self._found.add(id(node))
+        elif id(node) not in self._missed:
+            close = difflib.get_close_matches(name, keys, 1)
+            self._missed[id(node)] = f"there is no key {name!r}" + (f" (there is {close[0]!r})" if close else "")
+
+
+def evaluate_strictly(template: Any, scope: Scope, optional: Collection[str] = ()) -> Any:
+    """Raises CannotUndo for a path that is not in the data, which JMESPath would read as null.
+
+    `optional` names the arguments that a call may leave out.
+    """
+    for text in texts_in(template):
+        watcher = _Watching(scope.get("args"), optional)
+        try:
+            watcher.visit(compiled(text).parsed, scope)
+        finally:  # the null may have upset a function, and the path is the better thing to report
+            if lack := watcher.lack():
+                raise CannotUndo(f"the policy reads {' '.join(text.split())}, but {lack}")
+    return evaluate(template, scope)
+
+
 def is_true(value: Any) -> bool:
     """As JMESPath has it: zero is true."""
     return not (value is None or value is False or value in ("", [], {}))
@@ -89,18 +145,43 @@ def references(template: Any) -> set[tuple[str, ...]]:
 
 def _references(node: Any) -> Iterator[tuple[str, ...]]:
     kind, children = node["type"], node["children"]
-    if kind == "field":
-        yield (node["value"],)
-    elif kind == "subexpression" and children[0]["type"] == children[1]["type"] == "field":
-        yield (children[0]["value"], children[1]["value"])
+    if names := _path(node)[0]:
+        yield names
     elif kind not in ("expref", "slice"):
         for child in children[:1] if kind in _CHAINS else children:
             yield from _references(child)
 
 
+def _path(node: Any) -> tuple[tuple[str, ...], bool]:
+    """The plain names that it starts with, and whether they are all of it."""
+    kind, names = node["type"], tuple[str, ...]()
+    if kind == "field":
+        return (node["value"],), True
+    if kind != "subexpression":
+        return _path(node["children"][0])[0] if kind in _CHAINS | _OVER_LISTS else (), False
+    for more, whole in map(_path, node["children"]):
+        names += more
+        if not whole:
+            return names, False
+    return names, True
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    yield node
+    for child in node["children"]:
+        if isinstance(child, dict):
+            yield from _nodes(child)
+
+
 def functions_called(expression: str) -> Iterator[str]:
-    nodes: list[Any] = [compiled(expression).parsed]
-    for node in nodes:
-        if node["type"] == "function_expression":
-            yield node["value"]
-        nodes += [child for child in node["children"] if isinstance(child, dict)]
+    return (node["value"] for node in _nodes(compiled(expression).parsed) if node["type"] == "function_expression")
+
+
+def comparisons(template: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each plain path that is compared with a fixed value, and that value."""
+    for text in texts_in(template):
+        for pair in (node["children"] for node in _nodes(compiled(text).parsed) if node["type"] == "comparator"):
+            for one, other in (pair, pair[::-1]):
+                names, whole = _path(one)
+                if whole and other["type"] == "literal":
+                    yield names, other["value"]

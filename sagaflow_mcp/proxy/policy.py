@@ -25,6 +25,7 @@ from sagaflow_mcp.model.settings import DAY, HOUR, MINUTE, Limits
 from sagaflow_mcp.proxy import expressions
 
 _UNITS = {"s": 1.0, "m": MINUTE, "h": HOUR, "d": DAY}
+LITERALS = "A number or a flag goes in backticks, as `50000` or `true`, and text in single quotes."
 
 
 class SetupError(Exception):
@@ -44,7 +45,8 @@ def _checked(names: tuple[str, ...], template: Any) -> Any:
         try:
             read = expressions.references(text)
         except JMESPathError as error:
-            raise ValueError(f"{text!r} is not a JMESPath expression: {str(error).splitlines()[0]}") from None
+            said = re.sub(r",? for expression$", "", str(error).splitlines()[0].rstrip(": "))
+            raise ValueError(f"{text!r} is not a JMESPath expression: {said}. {LITERALS}") from None
         for name, *_ in read:
             if name not in names:
                 raise ValueError(

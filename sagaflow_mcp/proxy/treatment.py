@@ -10,7 +10,7 @@ from typing import Literal
 
 from mcp.types import Tool
 
-from sagaflow_mcp.proxy import expressions
+from sagaflow_mcp.proxy import expressions, fitting
 from sagaflow_mcp.proxy.policy import Call, Files, Recipe, Rule, load, nearest
 from sagaflow_mcp.proxy.upstream import Upstream
 
@@ -129,6 +129,12 @@ def _misfits(tool: Tool, rule: Rule, kind: str, tools: Mapping[str, Tool], files
                 named.append((key, rest[0]))
             elif root in ("before", "now") and not rule.state:
                 yield f"{key}: it reads `{root}`, but the rule has no `state`."
+        yield from (f"{key}: {said}" for said in fitting.mistyped_comparisons(template, tool.input_schema))
+    for key, call in calls:
+        source = tool if key == "undo" else tools.get(call.tool)
+        read = [call.args, getattr(call, "select", None), getattr(call, "when", None)]
+        for said in fitting.unknown_paths(read, "result", source.output_schema if source else None):
+            yield f"{key}: {said}"
     own = _parameters(tool)
     for key, name in named:
         if own is not None and name not in own:

@@ -15,7 +15,7 @@ from sagaflow_mcp.model.values import canonical
 from sagaflow_mcp.proxy import expressions, keeper, readings
 from sagaflow_mcp.proxy.arguments import Schema
 from sagaflow_mcp.proxy.callers import Caller
-from sagaflow_mcp.proxy.expressions import evaluate, is_true
+from sagaflow_mcp.proxy.expressions import evaluate, evaluate_strictly, is_true
 from sagaflow_mcp.proxy.file_undo import FileUndo
 from sagaflow_mcp.proxy.folders import Folders, named_paths
 from sagaflow_mcp.proxy.policy import UndoCall
@@ -110,7 +110,10 @@ class WrappedTool:
         approve, treatment = self.rule.approve, self.treatment
         if isinstance(approve, str):
             # A comparison with something missing, or of the wrong type, is null: that is no reason to go ahead.
-            answer = evaluate(approve, {"args": arguments.data})
+            try:
+                answer = evaluate(approve, {"args": arguments.data})
+            except (TypeError, ValueError):
+                return f"the policy's {approve} cannot be worked out for these arguments"
             compares = expressions.compiled(approve).parsed["type"] == "comparator"
             if is_true(answer) or (answer is None and compares):
                 return f"the policy asks for approval when {approve}"
@@ -120,24 +123,44 @@ class WrappedTool:
         if treatment.kind == "step" and self.action.state is None:
             try:
                 await self._require_conditions(arguments)
+                self._rehearse_undo(arguments, None)
             except CannotUndo as error:
                 return f"it could not be undone: {error}"
         return False
 
     async def _require_conditions(self, arguments: Arguments) -> None:
         for condition in self.rule.undo_needs:
-            if not is_true(await readings.read(self.upstream, condition, arguments.data)):
+            if not is_true(await readings.read(self.upstream, condition, arguments.data, self.schema.properties)):
                 raise CannotUndo(condition.otherwise)
+
+    def _rehearse_undo(self, arguments: Arguments, before: Any) -> None:
+        """Raises CannotUndo if the undo names a missing path, as far as that shows without the result."""
+        scope = {"args": arguments.data, "before": before}
+        for call in self.rule.undo:
+            if not _reads(call.when, "result") and self._applies(call, scope):
+                self._evaluate([one for one in call.args.values() if not _reads(one, "result")], scope)
+
+    def _evaluate(self, template: Any, scope: dict[str, Any]) -> Any:
+        return evaluate_strictly(template, scope, self.schema.properties)
+
+    def _applies(self, call: UndoCall, scope: dict[str, Any]) -> bool:
+        return call.when is None or is_true(self._evaluate(call.when, scope))
 
     async def _state(self, arguments: Arguments) -> Any:
         step = current_step()
         first = not step.id or (step.before is None and self._files is not None)
         if self._files is not None:
             return await (self._files.before(arguments) if first else self._files.now(arguments, step.before))
-        if first or (step.approved and not await self._has_started()):
+        if ahead := first or (step.approved and not await self._has_started()):
             await self._require_conditions(arguments)
-        found = [await readings.read(self.upstream, reading, arguments.data) for reading in self.rule.state]
-        return found[0] if len(found) == 1 else found
+        found = [
+            await readings.read(self.upstream, reading, arguments.data, self.schema.properties)
+            for reading in self.rule.state
+        ]
+        state = found[0] if len(found) == 1 else found
+        if ahead:
+            self._rehearse_undo(arguments, state)
+        return state
 
     async def _has_started(self) -> bool:
         return (await self._engine.step(current_step().id)).status != "approved"
@@ -187,7 +210,7 @@ class WrappedTool:
             happened = self._files.happened(arguments.data, step.before, now)
         else:
             scope = {"args": arguments.data, "before": step.before, "now": now}
-            happened = is_true(evaluate(self.rule.happened, scope))
+            happened = is_true(self._evaluate(self.rule.happened, scope))
         if not happened:
             raise UpstreamError("its state does not show whether it happened")
         structured: dict[str, Any] | None = None if self.tool.output_schema is None else {}
@@ -197,11 +220,7 @@ class WrappedTool:
         step = current_step()
         scope = {"args": step.args, "before": step.before, "result": value_of(result)}
         try:
-            calls = [
-                (call.tool, self._filled_in(call, scope))
-                for call in self.rule.undo
-                if call.when is None or is_true(evaluate(call.when, scope))
-            ]
+            calls = [(call.tool, self._filled_in(call, scope)) for call in self.rule.undo if self._applies(call, scope)]
         except Exception as error:
             said = error.message if isinstance(error, SagaFlowError) else str(error)
             raise Refused(f"the policy's undo could not be filled in: {said}") from None
@@ -214,12 +233,18 @@ class WrappedTool:
                 raise
 
     def _filled_in(self, call: UndoCall, scope: dict[str, Any]) -> dict[str, Any]:
-        arguments = evaluate(call.args, scope)
+        arguments = self._evaluate(call.args, scope)
         for name in call.args.keys() - arguments.keys():
             # Sent without it, an undo could reach much more than the step did.
-            if any(root == "result" for root, *_ in expressions.references(call.args[name])):
+            if _reads(call.args[name], "result"):
                 raise Refused(f"the step's result has no {call.args[name]}")
+            if _reads(call.args[name], "before"):
+                arguments[name] = None  # it was null, and leaving it out may mean "keep it"
         return Schema(self.upstream.tools[call.tool]).parse(arguments).data
+
+
+def _reads(template: Any, name: str) -> bool:
+    return any(root == name for root, *_ in expressions.references(template))
 
 
 def _hook(expression: str | None) -> Hook[Any] | None:

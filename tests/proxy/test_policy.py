@@ -24,6 +24,7 @@ from tests.proxy.support import UNDOABLE, WITH_STATE, picture, receipt, text
         ('[tools.a]\nundo = { tool = "b", args = { id = "reslt.id" } }', "Did you mean 'result'?"),
         ('[tools.a]\nundo = { tool = "b", arg = {} }', "tools.a.undo[0]: there is no key 'arg'. Did you mean 'args'?"),
         ('[tools.a]\nkey = "args.["', "tools.a.key: 'args.[' is not a JMESPath expression"),
+        ('[tools.a]\napprove = "args.cents > 50000"', "goes in backticks, as `50000`"),
         ('[tools.a]\nkey = "lenght(args)"', "Did you mean 'length'?"),
         ("[tool.a]", "Did you mean 'tools'?"),
         ("[limits]\nwiat = 3", "limits: there is no limit 'wiat'. Did you mean 'wait'?"),
@@ -134,7 +135,7 @@ async def test_an_undo_is_not_sent_without_what_it_needs_from_the_result(wrap, l
     policy = """[tools.send_mail]\nundo = { tool = "open_ticket", args = { title = "'all'", note = "result.id" } }"""
     async with wrap(ledger.server(), policy) as agent:
         report = await agent.undo(await agent.do("send_mail", to="desk@example.com"))
-    assert "has no result.id" in report["standing"][0]["reason"] and ledger("opened") == []
+    assert "reads result.id, but there is no key 'id'" in report["standing"][0]["reason"] and ledger("opened") == []
 
 
 async def test_a_policy_of_your_own_brings_back_what_a_tool_deletes(wrap, ledger, tmp_path):
