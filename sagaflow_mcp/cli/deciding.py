@@ -1,6 +1,7 @@
 """Showing a person what they decide, recording it, and saying what came of it."""
 
 import asyncio
+import difflib
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -15,7 +16,7 @@ from sagaflow_mcp.engine import decisions, history
 from sagaflow_mcp.engine.core import Engine, os_user
 from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.model import display
+from sagaflow_mcp.model import display, views
 from sagaflow_mcp.model.records import Report, Run, Step
 
 _TRAIL_STEPS = 15
@@ -42,9 +43,13 @@ async def launcher(engine: Engine, force: bool) -> AsyncIterator[Launcher]:
             raise
 
 
+def remedy(error: NotCarriedOut) -> str:
+    forcing = ", or add --force" * (error.run.kind != "undo")
+    return f" Set the variables as they were and ask again{forcing}." if error.mismatch else ""
+
+
 def why_waiting(error: NotCarriedOut) -> str:
-    mend = " Set the variables as they were and ask again, or add --force." if error.mismatch else ""
-    return display.visible(f"NOT FINISHED: {error.message}{mend}")
+    return display.visible(f"NOT FINISHED: {error.message}{remedy(error)}")
 
 
 async def _carry_out(engine: Engine, run_id: str, force: bool) -> Run:
@@ -77,9 +82,16 @@ def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], i
     arguments = dict(shown) if whole is None else _as_arguments(whole, "--args")
     for setting in settings:
         name, equals, text = setting.partition("=")
-        if not equals or name not in arguments:
-            fail(f"--set takes NAME=VALUE, where NAME is one of: {', '.join(arguments)}.", BAD_USAGE)
-        arguments[name] = text if isinstance(arguments[name], str) else parse_json(text, f"The value of {name}")
+        if not (equals and name):
+            fail(f"--set takes NAME=VALUE. The call has: {', '.join(arguments)}.", BAD_USAGE)
+        if name not in arguments:
+            # Only the server has the tool's schema, and some ignore an argument that they do not know.
+            if close := difflib.get_close_matches(name, arguments, 1, 0.8):
+                fail(
+                    f"The call has no {name}. Did you mean {close[0]}? To add {name}, use --edit or --args.", BAD_USAGE
+                )
+            say(f"The call had no {name}, so this adds it. Check that the tool takes it.", "yellow")
+        arguments[name] = _value(name, text, arguments.get(name))
     if in_editor:
         import click
 
@@ -89,6 +101,18 @@ def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], i
             fail(f"{error.message}. Nothing was changed.")
         arguments = _as_arguments(saved or "", "What you saved")
     return arguments
+
+
+def _value(name: str, text: str, old: Any) -> Any:
+    """Text if the argument was, else JSON. With nothing to go by, JSON if it reads as such."""
+    if isinstance(old, str):
+        return text
+    if old is None:
+        try:
+            json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+    return parse_json(text, f"The value of {name}")
 
 
 def _as_arguments(text: str, what: str) -> dict[str, Any]:
@@ -134,7 +158,7 @@ async def approve(
     if waiting and step.status == "approved":
         fail(why_waiting(waiting), QUEUED)
     if (result := await engine.masked_value(step.result)) is not None:
-        printing.section("Result", display.value_lines(result), printing.VALUE_LINES_MAX)
+        printing.section("Result", display.value_lines(views.plain_result(result)), printing.VALUE_LINES_MAX)
     _report_approved(step, await engine.run(step.run_id))
     if waiting:
         fail(f"The rest of its saga is {why_waiting(waiting)}", QUEUED)

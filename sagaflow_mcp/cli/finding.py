@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from sagaflow_mcp.engine import history
 from sagaflow_mcp.engine.core import Engine, not_found
-from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal import names, queries
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import Run, Step, StepStatus
 from sagaflow_mcp.model.search import Search
 
 _PREFIX_CHARACTERS_MIN = 4
 _CANDIDATES_SHOWN = 5
+_NAMES_SHOWN = 30
 _PAGE_STEPS = 500
 
 
@@ -47,6 +48,14 @@ async def find_step(engine: Engine, given: str, *statuses: StepStatus) -> Step:
         count = f"{len(fitting) or 'no'} steps that are {' or '.join(statuses)}"
         raise SagaFlowError("invalid_arguments", f"run {row.id} has {count}. {which}.")
     return fitting[0]
+
+
+async def require_known(engine: Engine, kind: names.Filter, given: str | None) -> None:
+    """A misspelt filter must not pass for "there is nothing"."""
+    if given and given not in (known := await engine.journal.read(names.known(kind))):
+        listed = ", ".join(sorted(known, key=lambda name: (given not in name, name))[:_NAMES_SHOWN]) or "none"
+        more = ", …" * (len(known) > _NAMES_SHOWN)
+        raise SagaFlowError("invalid_arguments", f"this journal has no {kind} {given!r}. It has: {listed}{more}.")
 
 
 async def every_step(engine: Engine, search: Search) -> AsyncIterator[Step]:

@@ -11,6 +11,7 @@ from unittest.mock import patch
 from sagaflow_mcp.cli.common import BAD_USAGE, fail
 from sagaflow_mcp.flow import SagaFlow
 from sagaflow_mcp.journal.location import driver_for, location_of
+from sagaflow_mcp.server.plain import PlainServerStarted, refusing_to_serve
 
 
 def split(given: str) -> tuple[Path, str | None]:
@@ -23,6 +24,7 @@ def load_flow(given: str) -> SagaFlow:
     path, name = split(given)
     if not path.is_file():
         fail(f"There is no file {path}.", BAD_USAGE)
+    wrap_it = f"Guard it as it is with sagaflow-mcp wrap -- python {path}"
     module_name = path.stem if path.stem not in sys.modules else f"_served_{path.stem}"
     loader = SourceFileLoader(module_name, str(path))
     spec = spec_from_loader(module_name, loader)
@@ -31,8 +33,15 @@ def load_flow(given: str) -> SagaFlow:
     sys.path.insert(0, str(path.parent))
     try:
         # The file may print, which would corrupt the protocol, and may end in a bare flow.run().
-        with redirect_stdout(sys.stderr), patch.object(SagaFlow, "run"), patch.object(sys, "argv", [str(path)]):
+        with (
+            redirect_stdout(sys.stderr),
+            patch.object(SagaFlow, "run"),
+            patch.object(sys, "argv", [str(path)]),
+            refusing_to_serve(),
+        ):
             loader.exec_module(module)
+    except PlainServerStarted:
+        fail(f"{path} starts an MCP server of its own. {wrap_it}, or end it with a SagaFlow's run().", BAD_USAGE)
     except Exception as error:
         traceback.print_exc()
         fail(f"{path} could not be loaded: {type(error).__name__}: {error}")
@@ -40,7 +49,11 @@ def load_flow(given: str) -> SagaFlow:
     if name is None and len(set(flows.values())) == 1:
         return next(iter(flows.values()))
     if (name or "flow") not in flows:
-        choices = f"Name one as {path.name}:NAME: {', '.join(flows)}" if flows else 'Add flow = SagaFlow("name")'
+        choices = (
+            f"Name one as {path.name}:NAME: {', '.join(flows)}"
+            if flows
+            else f'{wrap_it}, or add flow = SagaFlow("name")'
+        )
         fail(f"{path} has no SagaFlow called {name or 'flow'}. {choices}.", BAD_USAGE)
     return flows[name or "flow"]
 

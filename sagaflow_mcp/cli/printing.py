@@ -124,7 +124,7 @@ def step(view: Mapping[str, Any], diffs: Mapping[str, tuple[Any, Any]], *, full:
     if "arguments_before_edit" in view:
         changes("Edited by the approver", view["arguments_before_edit"], view["arguments"])
     if view.get("result") is not None:
-        section("Result", display.value_lines(view["result"]), most)
+        section("Result", display.value_lines(view["result"] if full else views.plain_result(view["result"])), most)
     if "before" in view and "after" not in view:
         section("What it would change" if waiting else "Before", display.value_lines(view["before"]), most)
     for title, (old, new) in diffs.items():

@@ -17,6 +17,7 @@ from sagaflow_mcp.model.search import Search
 _FOLLOW_SECONDS = 0.3
 _FOLLOWED_STEPS = 500
 _LISTED_MAX = 1000
+_KEPT = {"as the undo found it": "found_by_undo", "before the step": "before"}
 
 
 def _listed(step: Step) -> dict[str, object]:
@@ -25,6 +26,8 @@ def _listed(step: Step) -> dict[str, object]:
 
 async def log(engine: Engine, search: Search, as_json: bool) -> None:
     steps, cursor = await history.page(engine, search)
+    if not steps:
+        await finding.require_known(engine, "server", search.server)
     if as_json:
         return print_json({"steps": [_listed(step) for step in steps], "next_cursor": cursor})
     if not steps:
@@ -74,6 +77,22 @@ async def print_step(engine: Engine, view: dict[str, Any], *, full: bool = False
         if new in view
     }
     printing.step(view, diffs, full=full)
+    if kept := [line for label, name in _KEPT.items() for line in await _kept_files(engine, label, view.get(name))]:
+        printing.section(
+            "Kept files (sagaflow-mcp snapshot HASH FILE writes one out)",
+            kept,
+            None if full else printing.VALUE_LINES_MAX,
+        )
+
+
+async def _kept_files(engine: Engine, label: str, state: Any) -> list[str]:
+    files = state.get("files") if isinstance(state, dict) else None
+    lines = []
+    for path, node in files.items() if isinstance(files, dict) else ():
+        digest = str(node.get("hash")) if isinstance(node, dict) else ""
+        if digest.startswith("file-") and await engine.journal.read(queries.blob(digest)) is not None:
+            lines.append(f"{digest}  {path}, {label}")
+    return lines
 
 
 def _advice(step: Step) -> str:
@@ -89,6 +108,7 @@ def _advice(step: Step) -> str:
 
 
 async def pending(engine: Engine, tenant: str | None, server: str | None, as_json: bool) -> None:
+    await finding.require_known(engine, "server", server)
     steps, runs = await history.needing_a_person(engine, tenant)
     approved = await engine.journal.read(queries.steps_with_status("approved", tenant, _LISTED_MAX))
     steps, approved = ([step for step in some if server in (None, step.server)] for some in (steps, approved))

@@ -29,6 +29,9 @@ async def ids_matching(engine: Engine, search: Search) -> list[str]:
     async for step in finding.every_step(engine, search):
         if _is_live(step):
             by_run.setdefault(step.run_id, []).append(step.id)
+    if not by_run:
+        for kind in ("server", "tool", "actor", "tenant"):
+            await finding.require_known(engine, kind, getattr(search, kind))
     ids = []
     for run_id, step_ids in by_run.items():
         whole = (await engine.run(run_id)).is_open and len(step_ids) == sum(
@@ -92,7 +95,9 @@ async def _preview(engine: Engine, servers: Launcher, request: Request) -> tuple
     await _list(engine, "Would be FORCED, overwriting what was changed since", overwriting)
     await _list(engine, "Would be withdrawn", report.get("withdrawn", []))
     await _list(engine, "Would still stand", list(_reasons(report)), _reasons(report))
-    unchecked = {step_id: error.why for error in waiting for step_id in error.run.detail["steps"]}
+    unchecked = {
+        step_id: f"{error.why}.{deciding.remedy(error)}" for error in waiting for step_id in error.run.detail["steps"]
+    }
     await _list(engine, "Cannot be checked or undone from here now", list(unchecked), unchecked)
     return report, list(unchecked)
 
@@ -111,14 +116,19 @@ async def undo(engine: Engine, ids: list[str], *, preview: bool, force: bool, as
         if sagas:
             say(f"This also stops {printing.count(len(sagas), 'open saga')}: {', '.join(sagas)}", "yellow")
         count = len(planned["undone"]) + len(planned.get("withdrawn", ())) + len(unchecked_ids)
+        uncertain = sum(bool(one.get("uncertain")) for one in planned["standing"])
         if not (count or planned["standing"] or sagas):
             return say("Nothing to undo" + (": it is undone already." if planned.get("already_undone") else "."))
         if preview:
             say("This was a preview: nothing was changed.")
             raise typer.Exit(NOT_DONE if unchecked_ids else 0)
         queue = " What cannot be done now will be queued for its server." * bool(unchecked_ids)
-        what = printing.count(count, "step") + ", overwriting any later edit" * force
-        insist(f"Undo {what}?{queue}" if count else "No step can be undone now. Go on anyway?")
+        what = (
+            "up to " * bool(uncertain)
+            + printing.count(count + uncertain, "step")
+            + ", overwriting any later edit" * force
+        )
+        insist(f"Undo {what}?{queue}" if count or uncertain else "No step can be undone now. Go on anyway?")
         async with _progress(engine, planned["undone"]) as tick:
             report, waiting = await servers.undo(request, tick)
     await _list(engine, "Still standing", list(_reasons(report)), _reasons(report))

@@ -8,7 +8,8 @@ A live server does the work. With none, the server is started as it was last lau
         report, waiting = await launcher.undo(Request(ids=ids, by=person, preview=True))
 
 Work that cannot be done now stays queued for the real server. It moves to another target only if `consent`,
-given what differs, says that a person agrees. One launcher keeps its servers, so use it for a preview and its undo.
+given what differs, says that a person agrees, and an undo of finished steps never does.
+One launcher keeps its servers, so use it for a preview and its undo.
 """
 
 import asyncio
@@ -177,7 +178,9 @@ class Launcher:
             raise NotCarriedOut(run, f"the journal does not say what server {run.server} acts on")
         for other in dict.fromkeys(targets[owner.target] for owner in live if owner.target in targets):
             differences = target.differences(recorded, other)
-            if other.id not in self._started and self._consent(Mismatch(run.server, differences, False, running=True)):
+            if other.id not in self._started and self._may_move(
+                run, Mismatch(run.server, differences, False, running=True)
+            ):
                 return other.id
         if not isinstance(driver, SqliteDriver) or driver.path is None:
             raise NotCarriedOut(run, f"server {run.server} is not running, and only a local journal's can be started")
@@ -215,10 +218,15 @@ class Launcher:
                 return False
             await asyncio.sleep(10 * _LOOK_SECONDS)
 
+    def _may_move(self, run: Run, mismatch: Mismatch) -> bool:
+        # Under another target, a step that was never done there would look undone.
+        tied = run.kind == "undo" and must_match_target(self.engine.journal.driver)
+        return not tied and self._consent(mismatch)
+
     def _agree(self, run: Run, recorded: Target, here: Target) -> None:
         if differences := target.differences(recorded, here):
             mismatch = Mismatch(run.server, differences, target.only_lacks(recorded, here))
-            if not self._consent(mismatch):
+            if not self._may_move(run, mismatch):
                 why = f"started from here, server {run.server} might act on something else: {'; '.join(differences)}"
                 raise NotCarriedOut(run, why, mismatch)
 

@@ -13,7 +13,7 @@ from sagaflow_mcp.journal.driver import AnyDriver, SearchIndex
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.errors import JournalError, UsageError
+from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.records import WITHOUT_EFFECT
 
 _IDS_PER_STATEMENT = 500
@@ -85,8 +85,12 @@ def backup(driver: AnyDriver, to: Path, *, with_key: bool = False) -> None:
         if with_key:
             shutil.copyfile(driver.key_path, key_copy)
         made.clear()
-    except (OSError, sqlite3.Error) as error:
-        raise JournalError(f"no backup was made: {error}.") from error
+    except FileExistsError as error:
+        raise UsageError(f"{error.filename} exists already, so no backup was made. Name a new file.") from error
+    except OSError as error:
+        raise UsageError(f"{error.filename or to}: {error.strerror}, so no backup was made.") from error
+    except sqlite3.Error as error:
+        raise UsageError(f"The journal could not be copied, so no backup was made: {error}.") from error
     finally:
         for path in made:
             path.unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """Records as people and models read them."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sagaflow_mcp.model import stored
@@ -10,18 +12,37 @@ from sagaflow_mcp.model.repeats import veto
 from sagaflow_mcp.model.values import clip, readable, shorten, timestamp
 
 _SUMMARY_PART_CHARACTERS = 160
+_ENVELOPE = {"_meta", "content", "structuredContent"}
+_BLOCK_TYPES = ("text", "image", "audio", "resource", "resource_link")
 
 
-def _part(text: str | None) -> str:
-    return clip(readable(shorten(stored.excerpt(text), _SUMMARY_PART_CHARACTERS)), 2 * _SUMMARY_PART_CHARACTERS)
+def plain_result(value: Any) -> Any:
+    """What a wrapped tool said, without the protocol's envelope. Any other result is left as it is."""
+    blocks = value.get("content") if isinstance(value, dict) and value.keys() <= _ENVELOPE else None
+    if not isinstance(blocks, list):
+        return value
+    if not blocks:
+        return value.get("structuredContent", value)
+    if not (isinstance(blocks[0], dict) and blocks[0].get("type") in _BLOCK_TYPES):
+        return value
+    # An excerpt ends its list with text that says how much is left out.
+    text = "\n".join(str(one.get("text", f"[{one.get('type')}]") if isinstance(one, dict) else one) for one in blocks)
+    with suppress(ValueError, RecursionError):
+        if isinstance(data := json.loads(text), dict | list):
+            return data
+    return text
+
+
+def _part(value: Any) -> str:
+    return clip(readable(shorten(value, _SUMMARY_PART_CHARACTERS)), 2 * _SUMMARY_PART_CHARACTERS)
 
 
 def summary(step: Step) -> str:
     """One line: the arguments, what came of them, and what a person did about it."""
     detail = step.detail
-    line = _part(step.args)
+    line = _part(stored.excerpt(step.args))
     if step.result not in (None, "null"):
-        line += f" -> {_part(step.result)}"
+        line += f" -> {_part(plain_result(stored.excerpt(step.result)))}"
     remarks = [detail.get("error")]
     if decision := veto(step):
         remarks += [

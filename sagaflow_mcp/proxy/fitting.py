@@ -50,7 +50,7 @@ def unknown_paths(template: Any, root: str, schema: dict[str, Any] | None) -> It
 def mistyped_comparisons(template: Any, schema: dict[str, Any]) -> Iterator[str]:
     """An argument compared with a fixed value of another type, which would fail or never match."""
     for (root, *names), value in expressions.comparisons(template):
-        types = [shape.get("type") for shape in _at(schema, names)]
+        types = [shape.get("type", "") for shape in _at(schema, names)]
         if root == "args" and types and all(types) and (given := _TYPES.get(type(value))):
             listed = {one for some in types for one in (some if isinstance(some, list) else [some])}
             if given not in {"number" if one == "integer" else one for one in listed}:

@@ -35,10 +35,10 @@ async def test_only_a_yes_approves_and_only_once(do, ledger):
 
 async def test_edits_are_shown_and_are_what_runs(do, ledger, tmp_path):
     email = await do("send_email", to="a")
-    (await at_terminal("approve", email, "--set", "too=b", answers="")).says(2, "one of: to, body, copies")
+    (await at_terminal("approve", email, "--set", "too=b", answers="")).says(2, "Did you mean to?")
     (await at_terminal("approve", email, "--args", '{"to": []}')).says(1, "NOT DONE")
-    edit = ["--args", '{"to": "a", "copies": 1}', "--set", "to=7", "--set", "copies=2"]
-    (await at_terminal("approve", email, *edit)).says(0, '+ to: "7"', "+ copies: 2")
+    edit = ["--args", '{"to": "a", "copies": 1}', "--set", "to=7", "--set", "copies=2", "--set", "body=hello"]
+    (await at_terminal("approve", email, *edit)).says(0, '+ to: "7"', "+ copies: 2", "had no body")
     editor = tmp_path / "editor.py"
     editor.write_text("import sys\nopen(sys.argv[1], 'w').write('{\"to\": \"edited\"}')")
     other = await do("send_email", to="c")

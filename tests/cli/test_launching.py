@@ -56,6 +56,16 @@ async def test_missing_variables_are_asked_about_and_others_take_force(ledger, t
     assert ledger() == ["email a x1", "email b x1"]
 
 
+async def test_an_undo_names_the_variable_that_it_lacks(ledger, folder):
+    async with agent() as call:
+        note = (await call("write_note", name="a", text="x"))["step_id"]
+    ran = person("undo", note, "--force", env={"DESK_DIR": None})
+    ran.says(3, "DESK_DIR is missing here", "Set the variables as they were and ask again.")
+    assert status(note) == "completed"
+    person("undo", note).says(0)
+    assert ledger() == ["write a", "put back a"] and not (folder / "a").exists()
+
+
 async def test_a_variable_in_a_clients_file_is_found(ledger, folder, scratch_home):
     async with agent() as call:
         email = (await call("send_email", to="a"))["step_id"]

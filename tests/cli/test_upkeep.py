@@ -85,7 +85,7 @@ async def test_a_backup_of_a_live_journal_is_a_journal(do, tmp_path):
     assert copy.stat().st_mode & 0o077 == 0
     assert json.loads(script("show", step, "--json", "--journal", str(copy)).raw)["result"] == 1
     script("doctor", "--journal", str(copy)).says(1, "accept-key")
-    script("backup", str(copy)).says(1, "no backup was made")
+    script("backup", str(copy)).says(1, "copy.db exists already, so no backup was made")
     script("backup", str(tmp_path / "whole.db"), "--with-key").says(0)
     script("doctor", "--journal", str(tmp_path / "whole.db")).says(0, "has its key")
     assert copy.exists()

@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from typer.testing import CliRunner
@@ -13,8 +14,9 @@ from tests.sagas.kit import Shop, parked
 from tools import servers
 
 
-async def cli(*arguments):
-    return await asyncio.to_thread(CliRunner().invoke, build_app(), list(arguments))
+async def cli(*arguments, agrees=True):
+    with patch("sagaflow_mcp.cli.common.confirm", return_value=agrees):
+        return await asyncio.to_thread(CliRunner().invoke, build_app(), list(arguments))
 
 
 def shop_on(journal, shop):
@@ -78,14 +80,15 @@ async def test_the_old_key_works_on_another_machine(journal, url, monkeypatch, t
 async def test_a_copy_that_is_refused_changes_neither_journal(journal, url, tmp_path):
     shop = Shop()
 
-    async def refused(said, *arguments):
-        result = await cli("copy", *arguments)
+    async def refused(said, *arguments, agrees=True):
+        result = await cli("copy", *arguments, agrees=agrees)
         assert result.exit_code and said in result.output, result.output
         assert servers.Postgres.PASSWORD not in result.output
 
     async with shop_on(journal, shop)[0] as old:
         await old.call("put", {"item": "a"})
         await refused("Stop it first", journal, url)
+    await refused("Nothing was changed", journal, url, agrees=False)
     await refused("no journal", str(tmp_path / "absent.db"), url)
     await refused("SOURCE must be", url, journal)
     await refused("SOURCE must be", journal, str(tmp_path / "other.db"))

@@ -245,5 +245,7 @@ async def test_the_command_keeps_files_sealed_and_passes_five_megabytes(root, se
         shown = (await agent.call("saga_show", id=step)).structured_content
     assert not any(secret in path.read_bytes() for path in tmp_path.glob("own.db*") if path.is_file())
     kept = shown["before"]["files"][str(root / "old.txt")]["hash"]
+    listed = subprocess.check_output([*SAGAFLOW, "show", step, "--journal", journal], text=True)
+    assert f"{kept}  {root / 'old.txt'}, before the step" in listed and "structuredContent" not in listed
     subprocess.run([*SAGAFLOW, "snapshot", kept, tmp_path / "out", "--journal", journal], check=True)
     assert Path(tmp_path / "out").read_bytes() == secret

@@ -92,3 +92,12 @@ def test_a_schema_is_followed_only_as_far_as_it_lists_keys():
     schema = {"properties": {"owner": owner, "extra": {}}, "$defs": {"Owner": {"properties": {"name": {}}}}}
     found = fitting.unknown_paths(["result.owner.name", "result.extra.any", "result.owner.nmae[0]"], "result", schema)
     assert list(found) == ["there is no result.owner.nmae. Did you mean 'name'?"]
+
+
+async def test_a_null_that_was_there_is_put_back(wrap, ledger):
+    policy = """[tools.send_mail]
+    state = { tool = "list_tickets", select = "result[?@ == 'other'] | [0]" }
+    undo = { tool = "open_ticket", args = { title = "'a'", note = "before" } }"""
+    async with wrap(ledger.server(), policy) as agent:
+        await agent.undo_all(await agent.do("send_mail", to="a"))
+    assert ledger("arguments") == [{"title": "a", "note": None}]

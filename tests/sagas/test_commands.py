@@ -44,7 +44,7 @@ async def test_signal_sends_only_what_a_person_confirms(journal):
 
         handle = await order.start()
         await parked(flow, handle.run_id)
-        send = ("signal", "--journal", journal, handle.run_id, "paid")
+        send = ("signal", "--journal", journal, handle.run_id[:10], "paid")
         for arguments, said in [
             ((*send, "1"), "interactive terminal"),
             ((*send, "{oops"), "JSON"),

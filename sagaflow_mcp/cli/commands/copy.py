@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import BAD_USAGE, fail, say, with_engine
+from sagaflow_mcp.cli.common import BAD_USAGE, fail, insist, say, with_engine
 
 if TYPE_CHECKING:
     from sagaflow_mcp.engine.core import Engine
@@ -29,6 +29,7 @@ def copy(
         from sagaflow_mcp.journal.postgres.driver import PostgresDriver
 
         assert isinstance(new, PostgresDriver)
+        insist(f"Copy {old.place} to {new.place}, and pause all writes on the old journal?")
         await takeover.reap(engine)  # only this machine can tell that a server of the old journal is dead
         journal = Journal(new)
         await journal.open()

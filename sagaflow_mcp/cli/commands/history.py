@@ -104,7 +104,7 @@ def export(
     journal: JournalOption = None,
 ) -> None:
     """Write steps as JSON Lines, whole and with secrets masked."""
-    from sagaflow_mcp.cli import printing, reading
+    from sagaflow_mcp.cli import finding, printing, reading
     from sagaflow_mcp.engine.history import search_for
 
     async def work(engine: "Engine") -> None:
@@ -120,6 +120,7 @@ def export(
             until=until,
             reads=reads,
         )
+        await finding.require_known(engine, "server", server)
         if output is None:
             await reading.export(engine, search, sys.stdout)
             return

@@ -15,13 +15,14 @@ def register(app: typer.Typer) -> None:
 
 
 def signal(
-    run_id: Annotated[str, typer.Argument(help="The durable run.")],
+    run_id: Annotated[str, typer.Argument(help="The durable run. The start of its id is enough.")],
     name: Annotated[str, typer.Argument(help="The name that it gives to wait_for_event.")],
     payload: Annotated[str, typer.Argument(help="What wait_for_event returns, as JSON.")] = "null",
     journal: JournalOption = None,
 ) -> None:
     """Send an event to a durable saga. One that it is not yet waiting for is kept."""
-    from sagaflow_mcp.engine import decisions, history, runs
+    from sagaflow_mcp.cli import finding
+    from sagaflow_mcp.engine import decisions, runs
     from sagaflow_mcp.journal import queries
     from sagaflow_mcp.model import masking
     from sagaflow_mcp.model.display import visible
@@ -31,7 +32,7 @@ def signal(
     value = parse_json(payload, "The payload")
 
     async def describe(engine: "Engine") -> tuple[Run, list[str]]:
-        run = await history.find(engine, run_id, None)
+        run = await finding.find(engine, run_id)
         if not isinstance(run, Run) or run.kind != "durable":
             fail(f"{run_id} is not the run of a durable saga, so it takes no events.")
         if not run.goes_forward:
