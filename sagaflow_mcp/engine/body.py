@@ -173,7 +173,7 @@ class Body:
                     late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
                     work.on_overdue = lambda: self.fail(slot, late, fatal=True)
                 outcome = await effects.perform(work, step)
-                step = await self.recorded(self._record(step, outcome, turn))
+                step = await self._record(step, outcome, turn)
         if step.status == "proposed":
             return await self.proposed(slot, work, step)
         if not registered and step.status == "completed" and not self.durable:
@@ -204,14 +204,17 @@ class Body:
         if not tx.read(queries.goes_forward(self.run.id, self.engine.owner.id)):
             raise SagaFlowError("run_closed", f"run {self.run.id} was stopped, so it takes no more steps.")
 
-    def _record(self, step: Step, outcome: effects.Outcome, turn: TakeTurn) -> asyncio.Future[Step]:
+    async def _record(self, step: Step, outcome: effects.Outcome, turn: TakeTurn) -> Step:
+        """On its way to the journal before the body goes on, and synced with the next intent or with the close."""
+
         def write(tx: Transaction) -> Step:
             turn.end(tx)
             return effects.write_outcome(tx, step, outcome, told=False)
 
-        turn.ended = True
-        # Written before the body goes on, and synced with the next intent or with the close.
-        return self.engine.journal.write(write, sync=False, keep=True)
+        journal, turn.ended = self.engine.journal, True
+        if outcome.status == "completed" and not outcome.detail and not self.durable and journal.send_ahead(write):
+            return step._replace(status="completed")
+        return await self.recorded(journal.write(write, sync=False, keep=True))
 
     async def proposed(self, slot: Slot, work: Work, step: Step) -> None:
         self.has_proposals = True

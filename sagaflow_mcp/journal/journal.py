@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,7 @@ acting_for: ContextVar[str] = ContextVar("sagaflow_acting_for", default="")
 QUICK_COMMIT_SECONDS = 0.001
 _LOCK_WAIT_SECONDS = 0.2
 _FAULT_PAUSE_SECONDS = 0.25
+_COMPANY_WAIT_SECONDS = 0.001
 _INDEX_WAIT_SECONDS = 5.0
 
 
@@ -54,6 +56,8 @@ class Journal:
         self._now, self._wait = now, wait
         self._waiting: list[_Write] = []
         self._in_doubt: tuple[list[_Write], Transaction] | None = None
+        self._boarding: list[_Write] | None = None  # a batch that is with the thread, and takes one more write
+        self._boarded = threading.Condition()
         self._flushing = False
         self._retry: asyncio.TimerHandle | None = None
         self._position = 0
@@ -103,11 +107,43 @@ class Journal:
         if loop is None:
             raise JournalError(f"the journal at {self.driver.place} is closed.")
         future: asyncio.Future[T] = loop.create_future()
-        self._waiting.append(_Write(function, future, sync, math.inf if keep else loop.time() + self._wait))
+        write = _Write(function, future, sync, math.inf if keep else loop.time() + self._wait)
+        if self._boarding is not None and self._board(write):
+            return future
+        self._waiting.append(write)
         if not self._flushing:
             self._flushing = True
             loop.call_soon(self._flush)
         return future
+
+    def send_ahead(self, function: Callable[[Transaction], object]) -> bool:
+        """Start a kept, unsynced write that nobody need wait for. False if that would gain nothing now.
+
+        To save a round trip to a server, the writer thread gives the next write a millisecond to join it.
+        It then goes whatever the event loop is doing.
+        """
+        loop = self._loop
+        if self.shared is None or loop is None or self._flushing or self._waiting or self._in_doubt:
+            return False
+        batch = self._boarding = [_Write(function, loop.create_future(), False, math.inf)]
+
+        def commit() -> Transaction | Exception:
+            with self._boarded:
+                self._boarded.wait_for(lambda: self._boarding is None, _COMPANY_WAIT_SECONDS)
+                self._boarding = None
+            return self._try_commit(batch, batch[-1].sync, _LOCK_WAIT_SECONDS)
+
+        self._flushing = True
+        self._off_loop(loop, commit, partial(self._finish, batch))
+        return True
+
+    def _board(self, write: _Write) -> bool:
+        with self._boarded:
+            batch, self._boarding = self._boarding, None
+            if batch is not None:
+                batch.append(write)
+                self._boarded.notify()
+        return batch is not None
 
     async def read(self, query: Query[T]) -> T:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 
 import pytest
 
@@ -43,6 +44,9 @@ async def test_an_outcome_is_in_the_journal_before_the_body_takes_its_next_step(
         @flow.saga(durable=durable)
         async def order() -> list[str]:
             await put("a")
+            if flow.engine.journal.shared:  # there it is sent and not waited for, and goes though the loop is blocked
+                time.sleep(1)
+                assert flow.engine.journal._boarding is None
             return await trail(onlooker, current_run().id)
 
         assert await order() == ["put completed"]
