@@ -97,7 +97,9 @@ async def test_an_undo_that_timed_out_is_not_sent_again_while_it_may_be_on_its_w
         paid.append(1)
 
     async with flow:
-        report = await flow.undo((await flow.call("charge")).step_id)
+        step_id = (await flow.call("charge")).step_id
+        await flow.undo(step_id)
+        report = await flow.undo(step_id)
     assert (refunds, report["undone"]) == (["sent"], [])
 
 
