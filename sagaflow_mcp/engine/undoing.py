@@ -90,6 +90,14 @@ class Reversal:
         before = self.work.before
         return before is not None and self.after is not None and not before.same(self.after)
 
+    @property
+    def _may_yet_show(self) -> bool:
+        """An undo that returned, timed out or lost its lease may be on its way, whatever `state` shows now."""
+        return self.step.detail.get("lease_lost", False) or any(
+            one["outcome"] == "undone" or (one["outcome"] == "unknown" and "Timeout" in str(one["error"]).split(":")[0])
+            for one in self.undo["attempts"]
+        )
+
     async def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
         """What to do, given what `state` shows."""
         action, step = self.work.action, self.step
@@ -99,9 +107,7 @@ class Reversal:
             if later is None or step.undo_in_doubt:
                 return "undone"
             return "conflict", f"conflict: the later step {later} changed it back and still stands. Undo that first"
-        ran = any(one["outcome"] == "undone" for one in self.undo["attempts"])  # so `state` may only be lagging
-        ran = ran or step.detail.get("lease_lost", False)  # or it may yet run
-        not_undone = not ran and now is not None and self._changed_state and now.same(self.after)
+        not_undone = not self._may_yet_show and now is not None and self._changed_state and now.same(self.after)
         if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
         if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
@@ -131,7 +137,7 @@ class Reversal:
             self.undo["found"] = now.text
         if verdict != "undo":
             return await self._end("undo_failed", *verdict)
-        in_doubt, may_arrive = self.step.undo_in_doubt, False
+        in_doubt = self.step.undo_in_doubt
         await self._save("undoing", sync=True)
         retry = action.undo_retry or max(action.retry or _DEFAULT_RETRY, _DEFAULT_RETRY, key=_attempts)
         assert action.undo is not None
@@ -140,8 +146,6 @@ class Reversal:
                 await work.call(action.undo, self.result)
             except Exception as error:
                 refused, said = action.is_refusal(error), work.describe(error)
-                # After a timeout the request may still be on its way, which `state` cannot show.
-                may_arrive = may_arrive or (not refused and "Timeout" in type(error).__name__)
             else:
                 self._note("undone", None)
                 return await self._confirm()
@@ -150,7 +154,7 @@ class Reversal:
             if latest is not None and now is not None and not now.same(work.before) and latest.same(work.before):
                 return await self._end("undone")
             unmoved = now is not None and now.same(latest)
-            shown_not_undone = unmoved and now is not None and not now.same(work.before) and not may_arrive
+            shown_not_undone = unmoved and now is not None and not now.same(work.before) and not self._may_yet_show
             in_doubt = (in_doubt or not refused) and not shown_not_undone
             safe = (action.undo_retry_safe or not in_doubt) and (action.state is None or unmoved)
             if safe and retry.allows_another(work.context.attempt):
