@@ -15,7 +15,7 @@ from sagaflow_mcp.console.access import Access, bearer
 from sagaflow_mcp.engine import decisions, history, undo_requests
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.model import views
-from sagaflow_mcp.model.errors import SagaFlowError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.identity import Identity
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import encode
@@ -144,13 +144,22 @@ class Api:
         return await self._outcome(step)
 
     async def _outcome(self, step: Step) -> Answer:
-        await desk.carry_out(self.engine, step)
-        step = await self.engine.step(step.id)
-        return await history.show(self.engine, step), 202 if step.status in ("approved", "started") else 200
+        waiting = await desk.carry_out(self.engine, step)
+        try:
+            step = await self.engine.step(step.id)
+            view = await history.show(self.engine, step)
+        except JournalError:
+            view, waiting = views.listed(step), desk.JOURNAL_AWAY
+        if waiting:
+            return {**view, "waiting": [waiting.why]}, 202
+        return view, 202 if step.status in ("approved", "started") else 200
 
     async def dismiss(self, request: Request, who: Identity) -> Answer:
         await decisions.dismiss(self.engine, request.path_params["id"], tenant=who.tenant)
-        return await self.show(request, who)
+        try:
+            return await self.show(request, who)
+        except JournalError:
+            return {"run_id": request.path_params["id"], "waiting": [desk.JOURNAL_AWAY.why]}, 202
 
     async def undo(self, request: Request, who: Identity) -> Answer:
         body = await self._body(request, _Undo)

@@ -7,7 +7,7 @@ from sagaflow_mcp.engine import decisions, history, undo_requests
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
 from sagaflow_mcp.engine.undo_requests import Queued, Request, UndoReport
-from sagaflow_mcp.model.errors import SagaFlowError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import PENDING, Step
 
 UNDO_STEPS_MAX = 10_000
@@ -19,6 +19,10 @@ class Waiting(NamedTuple):
 
     why: str
     missing: str | None = None  # variables that are not set here: a person may agree to go on without them
+
+
+# The journal's own error says that nothing was recorded, which is untrue once a decision is.
+JOURNAL_AWAY = Waiting("the journal or its key cannot be used just now")
 
 
 def _missing(mismatch: Mismatch | None) -> str | None:
@@ -35,14 +39,17 @@ def _launcher(engine: Engine, agreed: list[str]) -> Launcher:
 
 async def carry_out(engine: Engine, step: Step, agreed: list[str] | None = None) -> Waiting | None:
     """A server does its own work. Only a console at the machine itself starts one."""
-    if engine.server:
-        await decisions.carried_out(engine, step)
-        return None
-    async with _launcher(engine, agreed or []) as launcher:
-        try:
-            await launcher.carry_out(step.run_id)
-        except NotCarriedOut as error:
-            return _waiting(error)
+    try:
+        if not engine.server:
+            async with _launcher(engine, agreed or []) as launcher:
+                await launcher.carry_out(step.run_id)
+        elif (await engine.run(step.run_id)).is_open:
+            await engine.ready()
+            await decisions.carried_out(engine, step)
+    except NotCarriedOut as error:
+        return _waiting(error)
+    except JournalError:
+        return JOURNAL_AWAY
     return None
 
 
@@ -59,9 +66,10 @@ async def undo(engine: Engine, request: Request, agreed: list[str] | None = None
         try:
             await undo_requests.collect(engine, Queued(runs=[run], report=queued.report), seconds=seconds)
         except SagaFlowError as error:
-            if error.code != "in_progress":
+            away = isinstance(error.__cause__ or error, JournalError)
+            if error.code != "in_progress" and (request.preview or not away):
                 raise
-            waiting.append(Waiting(f"server {run.server} has not answered"))
+            waiting.append(JOURNAL_AWAY if away else Waiting(f"server {run.server} has not answered"))
     return queued.report, waiting
 
 

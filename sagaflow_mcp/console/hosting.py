@@ -6,6 +6,7 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
+from sagaflow_mcp.console.draining import DrainingServer, Requests
 from sagaflow_mcp.model.errors import UsageError
 
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
@@ -32,9 +33,10 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def web_server(app: ASGIApp) -> uvicorn.Server:
+def web_server(app: ASGIApp, *, drain_seconds: float = _SHUTDOWN_SECONDS) -> uvicorn.Server:
     """It keeps no access log, because a sign-in link holds a token."""
+    requests = Requests(app)
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+        requests, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
     )
-    return uvicorn.Server(config)
+    return DrainingServer(config, requests, drain_seconds)

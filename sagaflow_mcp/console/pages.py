@@ -133,6 +133,7 @@ async def decide(visit: Visit) -> Response:
         if error.code == "not_found" or isinstance(error, JournalError):
             raise
         return await show(visit, status=requests.status_of(error), notice=error.message, draft=visit.form)
+    visit.recorded = True
     if waiting := await desk.carry_out(visit.engine, step, visit.form.getlist("agreed")):
         return await show(visit, status=202, waiting=waiting)
     return visit.go_to(f"/?decided={step.id}" if visit.field("back") == "inbox" else f"/steps/{step.id}")
@@ -173,6 +174,7 @@ async def undo(visit: Visit) -> Response:
     report, waiting = undo_requests.UndoReport(undone=[], standing=[]), list[desk.Waiting]()
     if ids:
         report, waiting = await desk.undo(engine, request, agreed)
+        visit.recorded = not preview
     named = [*report["undone"], *report.get("withdrawn", ()), *(one["step_id"] for one in report["standing"])]
     steps = await _steps(engine, named)
     return await visit.page("undo.html", request=request, report=report, waiting=waiting, agreed=agreed, steps=steps)

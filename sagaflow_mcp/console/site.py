@@ -14,12 +14,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from sagaflow_mcp.console import rendering, requests
+from sagaflow_mcp.console import desk, rendering, requests
 from sagaflow_mcp.console.access import Access, bearer, form_secret, same
 from sagaflow_mcp.engine import history, intents
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.model.errors import SagaFlowError
+from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.identity import Identity
 
 _COOKIE = "sagaflow_console"
@@ -52,6 +52,7 @@ class Visit:
     who: Identity
     secret: str
     form: QueryParams
+    recorded: bool = False  # its decision is in the journal, whatever fails afterwards
 
     @property
     def id(self) -> str:
@@ -116,7 +117,13 @@ class Site:
             form = QueryParams(await requests.body_of(request, 4 * self.engine.limits.argument_bytes))
             if not same(form.get("csrf", ""), form_secret(token)):
                 raise HTTPException(403, "This form did not come from this console, so nothing was done. Reload it.")
-        return await act(Visit(self.engine, request, who, form_secret(token), form))
+        visit = Visit(self.engine, request, who, form_secret(token), form)
+        try:
+            return await act(visit)
+        except JournalError:
+            if not visit.recorded:
+                raise
+            return _html(request, "recorded.html", 202, why=desk.JOURNAL_AWAY.why)
 
     async def _sign_in(self, request: Request) -> Response:
         form = QueryParams(await requests.body_of(request, _SIGN_IN_BYTES_MAX))

@@ -13,6 +13,9 @@ from sagaflow_mcp.model.errors import JournalError
 Location = str | os.PathLike[str] | AnyDriver | None
 # Set for a server that the command line or the console starts, to carry out a person's decision.
 STARTED_FOR_WORK = "SAGAFLOW_STARTED_FOR_WORK"
+_LIBPQ_KEYWORD = re.compile(
+    r"(^|[\s;?&'\"])(host|hostaddr|port|dbname|database|server|user|password|passfile|service|sslmode)\s*=", re.I
+)
 
 
 def default_path() -> Path:
@@ -27,6 +30,11 @@ def driver_for(location: Location = None, table_prefix: str | None = None) -> An
     prefix = table_prefix or os.environ.get("SAGAFLOW_TABLE_PREFIX") or None
     if url := re.match(r"\s*([\w+]{2,}):/", place):
         return _server_driver(url[1], place.strip(), prefix)
+    if _LIBPQ_KEYWORD.search(place):  # as a file's name, it would put the password on disk and in messages
+        raise JournalError(
+            "a journal is a file's path or a postgresql:// URL, and this looks like PostgreSQL's keyword=value form. "
+            "Write it as postgresql://USER@HOST/DATABASE."
+        )
     return SqliteDriver(None if place == ":memory:" else Path(place).expanduser().resolve(), prefix)
 
 

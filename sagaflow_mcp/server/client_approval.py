@@ -126,17 +126,25 @@ class ClientApproval:
         """Anything but an explicit yes records nothing: the client may have shown nobody the question."""
         engine, (tenant, actor) = self.engine, asked.caller
         digests, asked.digests = asked.digests, {}
+        approved: list[Step] = []
         for step_id in [step_id for step_id in digests if _says_yes(replies.get(step_id))]:
             try:
                 step = await decisions.approve(
                     engine, step_id, by=f"{actor} (in the client)", shown=digests[step_id], tenant=tenant
                 )
-            except JournalError:
+            except JournalError as error:
+                if approved:
+                    raise _recorded(approved) from error
                 raise
             except SagaFlowError:
                 continue  # it changed or was decided meanwhile, and the outcome says so
-            await decisions.carried_out(engine, step)
-        return await self._outcome(action, await engine.step(asked.step_id), replayed=not digests)
+            approved.append(await decisions.carried_out(engine, step))
+        try:
+            return await self._outcome(action, await engine.step(asked.step_id), replayed=not digests)
+        except JournalError as error:
+            if approved:
+                raise _recorded(approved) from error
+            raise
 
     async def _outcome(self, action: Action, step: Step, *, replayed: bool) -> CallResult:
         engine = self.engine
@@ -158,6 +166,15 @@ class ClientApproval:
         if step.status == "undo_failed":
             raise answers.possible_duplicate(step, other_target=False)
         raise answers.unsuccessful(step, run, replayed=replayed)
+
+
+def _recorded(approved: list[Step]) -> SagaFlowError:
+    """In place of the journal's own error, which would say that nothing was recorded."""
+    message = (
+        f"the approval of {', '.join(step.id for step in approved)} is recorded, but the journal or its key cannot "
+        "be used just now. It has run, or will run by itself. Do not call it again; check it with saga_show."
+    )
+    return SagaFlowError("in_progress", message, approved[-1])
 
 
 def _says_yes(reply: Any) -> bool:

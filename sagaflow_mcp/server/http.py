@@ -31,6 +31,7 @@ from sagaflow_mcp.server.callers import identity_of
 
 AuthOption = Auth | str | os.PathLike[str] | None
 _HEALTH_SECONDS = 5
+_ANSWER_SECONDS = 1  # for a call that has waited as long as it may to say so
 
 
 def serve(
@@ -44,7 +45,8 @@ def serve(
 async def serve_async(
     server: MCPServer[Any] | Server[Any], engine: Engine, *, host: str = "127.0.0.1", port: int = 8000, **options: Any
 ) -> None:
-    web = hosting.web_server(http_app(server, engine, host=host, **options))
+    app = http_app(server, engine, host=host, **options)
+    web = hosting.web_server(app, drain_seconds=engine.limits.wait + _ANSWER_SECONDS)
     with hosting.listen(host, port) as listener:
         address = f"http://{hosting.in_url(host)}:{listener.getsockname()[1]}"
         print(f"Serving {engine.server} at {address}{options.get('streamable_http_path', '/mcp')}", file=sys.stderr)

@@ -1,11 +1,16 @@
 """serve: run a file's flow as an MCP server."""
 
 import os
-from typing import Annotated
+import sys
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
+from sagaflow_mcp.model.display import visible
+
+if TYPE_CHECKING:
+    from sagaflow_mcp.flow import SagaFlow
 
 
 def serve(
@@ -23,6 +28,8 @@ def serve(
 ) -> None:
     """Run a file of decorated tools as an MCP server."""
     from sagaflow_mcp.cli.loading import check_journal, load_flow
+    from sagaflow_mcp.engine import temporal
+    from sagaflow_mcp.journal.location import driver_for
     from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
     http = http or bool(host or port)
@@ -31,9 +38,12 @@ def serve(
     if journal:
         os.environ["SAGAFLOW_JOURNAL"] = journal
     try:
+        driver_for()  # a mistake in these two is not the file's
+        temporal.configured_address()
         flow = load_flow(file)
         if journal:
             check_journal(flow, file, journal)
+        _name_journal(flow)
         if approve_in_client:
             flow.guarded.gateway.approve_in_client = True
         if http:
@@ -43,6 +53,15 @@ def serve(
             flow.run()
     except (SagaFlowError, UsageError) as error:
         fail(str(error))
+
+
+def _name_journal(flow: "SagaFlow") -> None:
+    """A mistyped path makes an empty journal, which knows no earlier call."""
+    from sagaflow_mcp.journal.sqlite import SqliteDriver
+
+    driver = flow.engine.journal.driver
+    is_new = isinstance(driver, SqliteDriver) and not (driver.path and driver.path.exists())
+    print(visible(f"Journal: {driver.place}{' (new)' if is_new else ''}"), file=sys.stderr)
 
 
 def register(app: typer.Typer) -> None:

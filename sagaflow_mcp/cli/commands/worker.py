@@ -25,19 +25,22 @@ def worker(
     import asyncio
 
     from sagaflow_mcp.cli.loading import check_journal, load_flow
-    from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE
+    from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE, checked_address, configured_address
+    from sagaflow_mcp.journal.location import driver_for
     from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
     if journal:
         os.environ["SAGAFLOW_JOURNAL"] = journal
-    if temporal:
-        os.environ[ADDRESS_VARIABLE] = temporal
     try:
+        if temporal:
+            os.environ[ADDRESS_VARIABLE] = checked_address(temporal, "--temporal")
+        address = configured_address()  # a mistake in these two is not the file's
+        driver_for()
         flow = load_flow(file)
         if journal:
             check_journal(flow, file, journal)
         with suppress(KeyboardInterrupt):
-            asyncio.run(_work(flow, os.environ.get(ADDRESS_VARIABLE)))
+            asyncio.run(_work(flow, address))
     except (SagaFlowError, UsageError) as error:
         fail(str(error))
 
@@ -53,6 +56,10 @@ async def _work(flow: "SagaFlow", temporal: str | None) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop_gently)
+    if temporal:
+        from sagaflow_mcp.engine.temporal.dispatcher import check_settings
+
+        await check_settings(temporal)
     async with flow:
         await flow.engine.ready()  # a wrong URL or key ends the command now
         through = f", through Temporal at {temporal}" if temporal else ""

@@ -1,6 +1,7 @@
 """Temporal as the durable engine. It supplies timers, signals and workers; the journal stays the record."""
 
 import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from sagaflow_mcp.engine.core import Engine
@@ -12,14 +13,23 @@ if TYPE_CHECKING:
 ADDRESS_VARIABLE = "SAGAFLOW_TEMPORAL"
 
 
-def if_configured(engine: Engine) -> "Dispatcher | None":
+def checked_address(address: str, given_as: str) -> str:
+    host, _, port = address.strip().rpartition(":")
+    if not host or "@" in host or "/" in host or not (port.isdecimal() and 0 < int(port) < 65536):
+        raise UsageError(f"{given_as} must be HOST:PORT, such as localhost:7233.")
+    if find_spec("temporalio") is None:
+        raise UsageError("Temporal needs an extra: pip install 'sagaflow-mcp[temporal]'")
+    return address.strip()
+
+
+def configured_address() -> str | None:
     address = os.environ.get(ADDRESS_VARIABLE, "").strip()
-    if not address:
+    return checked_address(address, ADDRESS_VARIABLE) if address else None
+
+
+def if_configured(engine: Engine) -> "Dispatcher | None":
+    if (address := configured_address()) is None:
         return None
-    if "@" in address or "/" in address or not address.rpartition(":")[2].isdigit():
-        raise UsageError(f"{ADDRESS_VARIABLE} must be HOST:PORT, such as localhost:7233.")
-    try:
-        from sagaflow_mcp.engine.temporal.dispatcher import Dispatcher
-    except ImportError as error:
-        raise UsageError("Temporal needs an extra: pip install 'sagaflow-mcp[temporal]'") from error
+    from sagaflow_mcp.engine.temporal.dispatcher import Dispatcher
+
     return Dispatcher(engine, address)

@@ -7,9 +7,10 @@ from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from sagaflow_mcp.engine import runs
@@ -18,6 +19,7 @@ from sagaflow_mcp.engine.observing import logger
 from sagaflow_mcp.engine.temporal.workflow import DRIVE, HEARTBEAT_TIMEOUT, WAKE, RunWorkflow
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.records import Run
 
 _JOURNAL_ID = "journal_id"
@@ -26,8 +28,30 @@ _RUNS_AT_ONCE = 1000
 _TASK_TIMEOUT = timedelta(seconds=2)
 _SIGNAL_AGAIN_SECONDS = 5.0
 _RECONNECT_SECONDS = 2.0
+_CHECK_SECONDS = 5.0
 _LOOK_AGAIN_SECONDS = 2.0
 _PAUSE_SECONDS_MAX = 86400.0
+
+
+async def _connect(address: str) -> Client:
+    config = ClientConfig.load_client_connect_config()  # Temporal's own settings: namespace, TLS, API key
+    config["target_host"] = address
+    client = await Client.connect(**config)
+    try:
+        await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=client.namespace))
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise UsageError(
+                f"Temporal at {address} has no namespace {client.namespace!r}. Create it, or set TEMPORAL_NAMESPACE."
+            ) from None
+        raise
+    return client
+
+
+async def check_settings(address: str) -> None:
+    """Refuse what waiting cannot mend. A Temporal that is only away is waited for later."""
+    with suppress(RuntimeError, RPCError, TimeoutError):
+        await asyncio.wait_for(_connect(address), _CHECK_SECONDS)
 
 
 class Dispatcher:
@@ -53,10 +77,8 @@ class Dispatcher:
     async def serve(self) -> float:
         """Work until cancelled, or say how long to wait before connecting again."""
         queue = await self._task_queue()
-        config = ClientConfig.load_client_connect_config()  # Temporal's own settings: namespace, TLS, API key
-        config["target_host"] = self._address
         try:
-            client = await Client.connect(**config)
+            client = await _connect(self._address)
             worker = Worker(
                 client,
                 task_queue=queue,
@@ -66,7 +88,7 @@ class Dispatcher:
                 max_cached_workflows=0,  # or a run would wait for the worker that had it last, even a dead one
             )
             await self._work(worker, client, queue)
-        except RuntimeError as error:
+        except (RuntimeError, RPCError, UsageError) as error:
             self._complain(error)
         return _RECONNECT_SECONDS
 
@@ -88,6 +110,7 @@ class Dispatcher:
             self._due.put_nowait(run_id)
         signallers = [asyncio.create_task(self._signal(client, queue)) for _ in range(_SIGNALS_AT_ONCE)]
         running = asyncio.create_task(worker.run())
+        running.add_done_callback(lambda task: task.cancelled() or task.exception())  # it may fail as we leave
         try:
             await asyncio.shield(running)
         finally:
