@@ -80,3 +80,9 @@ async def test_a_call_in_flight_is_answered_after_sigterm(folder, mode):
             assert "Traceback" not in server.stderr.read()
         finally:
             server.kill()
+
+
+def test_a_worker_refuses_a_namespace_that_temporal_lacks(folder, temporal, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "nope")
+    done = command(folder, "worker", "desk.py", "--temporal", temporal.address)
+    assert done.returncode == 1 and "no namespace 'nope'" in done.stderr and "Traceback" not in done.stderr
