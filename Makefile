@@ -8,7 +8,7 @@ demo: setup
 	$(BIN)/sagaflow-mcp demo
 
 test: setup
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n 4 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

@@ -44,7 +44,8 @@ async def launcher(engine: Engine, force: bool) -> AsyncIterator[Launcher]:
 
 
 def remedy(error: NotCarriedOut) -> str:
-    forcing = ", or add --force" * (error.run.kind != "undo")
+    tied = error.run.kind == "undo" and error.mismatch is not None and error.mismatch.only_missing
+    forcing = "" if tied else ", or add --force"
     return f" Set the variables as they were and ask again{forcing}." if error.mismatch else ""
 
 

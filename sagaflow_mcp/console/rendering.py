@@ -80,6 +80,7 @@ def environment() -> Environment:
         as_text=as_text,
         editable=editable,
         escaped_in_json=escaped_in_json,
+        plain_result=views.plain_result,
         sentence=sentence,
         summary=views.summary,
         timestamp=timestamp,

@@ -8,7 +8,7 @@ A live server does the work. With none, the server is started as it was last lau
         report, waiting = await launcher.undo(Request(ids=ids, by=person, preview=True))
 
 Work that cannot be done now stays queued for the real server. It moves to another target only if `consent`,
-given what differs, says that a person agrees, and an undo of finished steps never does.
+given what differs, says that a person agrees.
 One launcher keeps its servers, so use it for a preview and its undo.
 """
 
@@ -95,6 +95,10 @@ class Launcher:
                         one.id for one in steps if one.status == "undone" and one.id not in earlier
                     ]
             return await undo_requests.collect(self.engine, done), waiting
+        except JournalError:  # the request is recorded, and `not_recorded` would say that it was not
+            if request.preview:
+                raise
+            return done.report, [NotCarriedOut(run, "the journal cannot be used just now") for run in queued.runs]
         finally:
             for run in queued.runs if request.preview else ():
                 await self.engine.journal.write(partial(Transaction.delete_run, run_id=run.id), sync=False)
@@ -219,8 +223,8 @@ class Launcher:
             await asyncio.sleep(10 * _LOOK_SECONDS)
 
     def _may_move(self, run: Run, mismatch: Mismatch) -> bool:
-        # Under another target, a step that was never done there would look undone.
-        tied = run.kind == "undo" and must_match_target(self.engine.journal.driver)
+        # Without its variables a server falls back on some other place, which has nothing to undo.
+        tied = run.kind == "undo" and mismatch.only_missing and must_match_target(self.engine.journal.driver)
         return not tied and self._consent(mismatch)
 
     def _agree(self, run: Run, recorded: Target, here: Target) -> None:

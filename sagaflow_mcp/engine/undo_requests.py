@@ -35,7 +35,6 @@ class Request:
     by: str | None = None  # the person who asks; None for an agent, which may undo only its own recent steps
     preview: bool = False
     force: bool = False
-    retarget: str | None = None  # a person has accepted that the undo runs under this target
 
 
 @dataclass
@@ -116,7 +115,7 @@ class _Planner:
             self.queued.report["preview"] = True
         places: dict[tuple[str, str, str], list[Step]] = {}
         for step in sorted(self.steps.values(), key=lambda step: step.start_order, reverse=True):
-            places.setdefault((step.server, self.request.retarget or step.target, step.tenant), []).append(step)
+            places.setdefault((step.server, step.target, step.tenant), []).append(step)
         for (_, target, _), steps in places.items():
             self._queue(target, steps)
         self.queued.runs += [self._unwind(run) for run in self.open_runs.values() if not self.request.preview]
@@ -182,16 +181,10 @@ class _Planner:
 
     def _unwind(self, run: Run) -> Run:
         run = closing.begin_unwind(self.tx, self.tx.run(run.id), self._cause(), by=self.request.by)
-        return closing.wake(self.tx, self._retarget(run))
-
-    def _retarget(self, run: Run) -> Run:
-        return self.tx.update_run(run, target=self.request.retarget) if self.request.retarget else run
+        return closing.wake(self.tx, run)
 
     def _queue(self, target: str, steps: list[Step]) -> None:
         request, tx, first = self.request, self.tx, steps[0]
-        if request.retarget and not request.preview:
-            for step in steps:
-                tx.move_step(step, step.status, target=target)
         run_ids = list(dict.fromkeys(step.run_id for step in steps))
         if len(run_ids) == 1 and first.run_id in self.open_runs and not (request.preview or request.force):
             return  # it unwinds itself

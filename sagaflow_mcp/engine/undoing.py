@@ -65,7 +65,8 @@ class Reversal:
             return f"its outcome is unknown, so a person must decide: sagaflow-mcp resolve {step.id}"
         if not step.undoable or step.result is None:
             return step.detail.get("note") or "it cannot be undone"
-        action = hooks.action_of(engine, step)
+        # The run is this server's: it has the step's target, or a person has moved it to this one.
+        action = hooks.action_of(engine, step._replace(target=run.target))
         if action is None or action.undo is None:
             if "origin" in step.detail:
                 return "its undo lived only in a closure, which this process does not have"
@@ -101,6 +102,10 @@ class Reversal:
     async def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
         """What to do, given what `state` shows."""
         action, step = self.work.action, self.step
+        if now is not None and not now.same(self.after) and not self.work.engine.is_mine(step):
+            # It may never have been done here, so nothing here may be called undone or be overwritten.
+            why = "conflict: under this other target `state` does not show what the step left, so nothing was touched"
+            return "unknown" if step.undo_in_doubt else "conflict", why
         if now is not None and self._changed_state and now.same(self.work.before):
             # +5 and then -5 leave a counter as it was, and both still stand.
             later = None if action.idempotent else await self.work.engine.journal.read(later_step_that_reset(step))

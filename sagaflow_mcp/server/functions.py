@@ -153,7 +153,7 @@ class FunctionTool:
         if action.retry or action.retry_safe or action.state or action.check:
             values = copy.deepcopy(values)  # they are needed again, whatever the tool does to them
         result = await self._call(**values, **extras)
-        if not _is_content(type(result)):
+        if not _is_content(result.__class__):
             return result
         if isinstance(result, InputRequiredResult):
             raise NeedsInput(result)
@@ -218,7 +218,7 @@ def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:
 
 
 @cache
-def _is_content(kind: type) -> bool:
+def _is_content(kind: Any) -> bool:
     """Kept for each type, because checking against pydantic's classes is slow."""
     return issubclass(kind, _CONTENT)
 
@@ -231,7 +231,7 @@ class _Results(TypedCodec):
         self._tool = tool
 
     def dump(self, value: Any, secrets: set[str]) -> Any:
-        if any(_is_content(type(item)) for item in (value if isinstance(value, list | tuple) else [value])):
+        if any(_is_content(item.__class__) for item in (value if isinstance(value, list | tuple) else [value])):
             reply = self._tool.fn_metadata.convert_result(value)
             return {_REPLY: reply.model_dump(mode="json", by_alias=True, exclude_none=True)}
         data = super().dump(value, secrets)

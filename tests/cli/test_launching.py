@@ -66,6 +66,16 @@ async def test_an_undo_names_the_variable_that_it_lacks(ledger, folder):
     assert ledger() == ["write a", "put back a"] and not (folder / "a").exists()
 
 
+async def test_a_forced_undo_works_with_a_rotated_token_and_not_in_another_place(ledger, folder, tmp_path):
+    async with agent(env={"MAIL_TOKEN": "abc"}) as call:
+        note = (await call("write_note", name="a", text="x"))["step_id"]
+    elsewhere = {"MAIL_TOKEN": "abc", "DESK_DIR": str(tmp_path)}
+    person("undo", note, "--force", answers="yy", env=elsewhere).says(1, "under this other target")
+    assert ledger() == ["write a"]
+    person("undo", note, "--force", answers="yy", env={"MAIL_TOKEN": "new"}).says(0, "MAIL_TOKEN differs")
+    assert ledger() == ["write a", "put back a"] and not (folder / "a").exists()
+
+
 async def test_a_variable_in_a_clients_file_is_found(ledger, folder, scratch_home):
     async with agent() as call:
         email = (await call("send_email", to="a"))["step_id"]

@@ -84,7 +84,9 @@ def undo(
     actor: ActorOption = None,
     tenant: TenantOption = None,
     preview: Annotated[bool, typer.Option("--preview", help="Only show what would happen.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite later edits.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Overwrite later edits, and offer a server that is set up differently.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the preview as JSON. Needs --preview.")] = False,
     journal: JournalOption = None,
 ) -> None:

@@ -53,7 +53,7 @@ def accept_key(journal: JournalOption = None) -> None:
         say("Restore the old key if you can. With a new one:")
         say("  a retry of an earlier call is not recognised, and runs again")
         say("  steps that hold a secret can no longer be run or undone")
-        say("  earlier steps count as another target's: proposals take --force, and finished steps cannot be undone")
+        say("  earlier steps count as another target's, and take --force")
         insist("Go on with a new key?")
         await engine.unlock(accept_new_key=True)
         say("Accepted. Restart any server that is running.")
