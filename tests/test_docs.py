@@ -28,7 +28,7 @@ def samples():
             yield pytest.param(code, id=f"{page.name}-{number}")
 
 
-@pytest.mark.parametrize("code", samples())
+@pytest.mark.parametrize("code", list(samples()))
 def test_sample_runs(code, tmp_path):
     (tmp_path / "sample.py").write_text(code, encoding="utf-8")
     done = subprocess.run([sys.executable, "-c", RUNNER], cwd=tmp_path, capture_output=True, text=True)
