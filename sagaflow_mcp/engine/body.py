@@ -83,7 +83,7 @@ class Body:
         if self.doom is not None:
             raise self.doom
         self.started += 1
-        slot = Slot(self.started, self.label(name), asyncio.get_running_loop().create_future())
+        slot = Slot(self.started, self.label(name), self.engine.loop.create_future())
         self.going[slot.seq] = slot
         return slot
 

@@ -76,7 +76,7 @@ def _not_run(action: Action, error: JournalError) -> JournalError:
 class _Call:
     def __init__(self, work: Work, options: Options, on_start: Callable[[str], None] | None) -> None:
         self.work, self.engine, self.options, self.on_start = work, work.engine, options, on_start
-        self.reply: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
+        self.reply: asyncio.Future[CallResult] = work.engine.loop.create_future()
         self.patience = Patience(work.engine)
 
     def _answer(self, answer: CallResult | BaseException) -> None:

@@ -92,6 +92,11 @@ class Engine:
         self._registered = self._leaving = False
 
     @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """Asking asyncio costs a system call before Python 3.12."""
+        return self._loop if self._loop and self._keeper else asyncio.get_running_loop()
+
+    @property
     def vault(self) -> vault.Vault:
         if self._vault is None:
             raise JournalError("the journal's key has not been loaded.")
@@ -193,7 +198,7 @@ class Engine:
         context.run(current.frame.set, None)
         if self.journal.shared:
             context.run(acting_for.set, self.owner.id)
-        task = asyncio.get_running_loop().create_task(work, context=context)
+        task = self.loop.create_task(work, context=context)
         self.tasks.add(task)
         task.add_done_callback(self._forget)
         return task
@@ -299,7 +304,7 @@ class Patience:
     """One caller's limited wait, as pauses that grow."""
 
     def __init__(self, engine: Engine, seconds: float | None = None) -> None:
-        self._time = asyncio.get_running_loop().time
+        self._time = engine.loop.time
         self._deadline = self._time() + (engine.limits.wait if seconds is None else seconds)
         self._pause = 0.001
 

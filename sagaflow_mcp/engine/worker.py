@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import gc
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cache
 
 from sagaflow_mcp.engine import current, outbox, reads, runs, takeover, temporal, undo_requests
 from sagaflow_mcp.engine.core import Engine
@@ -19,6 +21,12 @@ _SINK_PAUSE_SECONDS_MAX = 60.0
 _DUE_RUNS_MAX = 1000
 # A busy process leaves indexing for a quiet moment, but never lets a query inherit more than this.
 _UNINDEXED_COMMITS_MAX = 50_000
+
+
+@cache
+def _stop_scanning_what_is_loaded() -> None:
+    """Once for each process. Under load, the collector otherwise spends a third of the time on the SDK's classes."""
+    gc.freeze()
 
 
 class Worker:
@@ -50,6 +58,7 @@ class Worker:
     def start(self) -> None:
         if self._tasks and not self._tasks[0].done():
             return
+        _stop_scanning_what_is_loaded()
         # Background work belongs to no caller: it keeps the scope's bindings, not its tenant or actor.
         context = contextvars.copy_context()
         context.run(current.frame.set, None)

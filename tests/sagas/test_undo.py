@@ -294,6 +294,7 @@ def release(room: Room) -> None:
 
 async def test_a_later_process_finds_a_named_undo_and_reports_a_closure_as_standing(make_flow):
     released.clear()
+
     def serve():
         flow = make_flow()
 
