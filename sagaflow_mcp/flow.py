@@ -25,7 +25,7 @@ from sagaflow_mcp.engine import (
 from sagaflow_mcp.engine.answers import CallResult
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.clock import Clock
-from sagaflow_mcp.engine.core import DEFAULT_TENANT, Config, Engine
+from sagaflow_mcp.engine.core import Config, Engine
 from sagaflow_mcp.engine.declaring import EventTypes, Function, StepOptions, WriteOptions
 from sagaflow_mcp.engine.jsonable import to_json
 from sagaflow_mcp.engine.observing import Observer
@@ -37,7 +37,7 @@ from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.journal.location import Location, driver_for, must_match_target
 from sagaflow_mcp.model import explain, views
 from sagaflow_mcp.model.errors import SagaFlowError, UsageError, receipt_of
-from sagaflow_mcp.model.records import Run
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Run
 from sagaflow_mcp.model.settings import Budget, Limits
 from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.guarded import GuardedServer, Kind, Server

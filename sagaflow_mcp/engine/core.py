@@ -22,11 +22,10 @@ from sagaflow_mcp.journal.journal import Journal, acting_for
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
-from sagaflow_mcp.model.records import Owner, Run, RunKind, Step, new_run_id
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Owner, Run, RunKind, Step, new_run_id
 from sagaflow_mcp.model.settings import Budget, Limits
 
 T = TypeVar("T")
-DEFAULT_TENANT = "default"
 # What is done about a run that is due. By default it is driven here; a durable engine may drive it elsewhere.
 Waker = Callable[[Run], Awaitable[None]]
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Misjudged, SharedDriver
+from sagaflow_mcp.journal.listing import words_wanted
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.scanning import scan
 from sagaflow_mcp.journal.transaction import Transaction
@@ -160,7 +161,7 @@ class Journal:
                 pass
 
     async def search(self, search: Search) -> list[Step]:
-        if search.words or search.tool:
+        if words_wanted(search):
             try:
                 await self.index(_INDEX_WAIT_SECONDS)
             except (JournalError, TimeoutError):  # a journal that cannot be written can still be searched

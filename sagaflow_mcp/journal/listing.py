@@ -7,7 +7,7 @@ from typing import Any
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
-from sagaflow_mcp.model.records import Step
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Step
 from sagaflow_mcp.model.search import Search
 from sagaflow_mcp.model.words import record_words
 
@@ -36,7 +36,9 @@ def _whole(tx: Transaction, text: str | None) -> Any:
 def words_wanted(search: Search) -> list[str]:
     """The indexed words that a step must have; none if the table alone can answer."""
     words = [*search.words, *([_tag("tool", search.tool)] if search.tool else [])]
-    return [*words, _tag("tenant", search.tenant)] if words and search.tenant is not None else words
+    # A named tenant's steps may be few among very many, and the table has no index by tenant.
+    sparse = search.tenant != DEFAULT_TENANT and search.status in (None, "completed")
+    return [*words, _tag("tenant", search.tenant)] if search.tenant is not None and (words or sparse) else words
 
 
 def conditions(search: Search, position: str) -> tuple[str, list[Any]]:

@@ -21,10 +21,10 @@ _PAGE_STEPS = 256
 async def scan(read: Read, index: SearchIndex, search: Search) -> list[Step]:
     """Go through the steps, newest first, until enough of them match."""
     found: list[Step] = []
-    page = replace(search, words=(), tool=None, reads=search.reads or bool(search.tool), limit=_PAGE_STEPS)
+    page = replace(search, words=(), tool=None, tenant=None, reads=search.reads or bool(search.tool), limit=_PAGE_STEPS)
     while len(found) < search.limit and (steps := await read(index.find(page))):
         page = replace(page, below=steps[-1].position)
-        steps = [step for step in steps if search.tool in (None, step.tool)]
+        steps = [step for step in steps if search.tool in (None, step.tool) and search.tenant in (None, step.tenant)]
         found += await _matching(read, steps, search.words) if steps and search.words else steps
     return found[: search.limit]
 

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Unpack, cas
 
 from sagaflow_mcp.model.values import encode
 
+DEFAULT_TENANT = "default"
+
 StepStatus = Literal[
     "proposed",
     "approved",

@@ -14,10 +14,10 @@ from mcp.server.auth.provider import AccessToken
 from pydantic import AfterValidator, AnyHttpUrl, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sagaflow_mcp.console.hosting import is_loopback
-from sagaflow_mcp.engine.core import DEFAULT_TENANT
 from sagaflow_mcp.engine.observing import logger
 from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.identity import Identity, Role
+from sagaflow_mcp.model.records import DEFAULT_TENANT
 from sagaflow_mcp.model.values import encode
 
 _TOKEN_CHARACTERS_MIN = 16

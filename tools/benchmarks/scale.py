@@ -83,10 +83,18 @@ async def measure(rounds, scratch, small, large):
         took = await interleaved(rounds, ours=partial(command_seconds, sys.executable, "-m", "sagaflow_mcp", *words))
         compare(f"sagaflow-mcp {label}", took["ours"], times["bare"], "bare start")
 
+    for words in (["log", "invoice", "4021"], ["log", "--server", "desk", "--status", "failed"], ["pending"]):
+        command = [sys.executable, "-m", "sagaflow_mcp", *words, "--journal", str(large)]
+        took = await interleaved(rounds, ours=partial(command_seconds, *command))
+        compare(f"sagaflow-mcp {' '.join(words)}"[:44], took["ours"], times["bare"], "bare start")
+
     async with SagaFlow("desk", journal=large) as big, SagaFlow("desk", journal=small) as little:
         for label, query in SEARCHES.items():
             times = await interleaved(rounds, big=partial(search, big, *query), little=partial(search, little, *query))
             compare(f"History by {label}", times["big"], times["little"], "10,000 steps")
+        with big.scope(tenant="quiet"):
+            times = await interleaved(rounds, big=partial(search, big, {}, 0), little=partial(search, little, {}, 0))
+        compare("History of a quiet tenant", times["big"], times["little"], "10,000 steps")
 
     await console_pages(rounds, large)
     async with over_stdio(large) as full, over_stdio(scratch / "empty.db") as empty:
