@@ -23,6 +23,9 @@ _RUNS_IN_USE = f"""
         (status NOT IN ('completed', {_WITHOUT_EFFECT}) OR ended_at >= ? OR told_at >= ?)
     UNION SELECT s.run_id FROM saga_key k JOIN saga_step s ON s.id = k.step_id
         WHERE k.lasting = 1 AND s.status = 'completed'"""
+_KEYS_THAT_LEAD_BACK = f"""
+    SELECT k.hash, k.lasting, s.id FROM saga_key k JOIN saga_step s ON s.id = k.step_id
+    WHERE s.status IN ({_WITHOUT_EFFECT}) AND s.detail_json LIKE ?"""
 # A read outside a durable saga has a run only in name.
 _OLD_STEPS = """
     SELECT s.position, s.id, s.run_id, r.id FROM saga_step s LEFT JOIN saga_run r ON r.id = s.run_id
@@ -37,6 +40,7 @@ class Prunable(NamedTuple):
 def prunable(tx: Transaction, before: float) -> Prunable:
     """The runs that ended before a time, are settled, and hold no lasting key; and their steps."""
     kept = set(tx.read(Query(_RUNS_IN_USE, (before, before), queries.column)))
+    kept.update(_runs_behind_keys(tx))
     undos = f"{queries.RUN} WHERE kind = 'undo' AND (ended_at IS NULL OR ended_at >= ?)"
     for undo in tx.read(Query(undos, (before,), queries.all_runs)):
         kept.update(step_id.rpartition("-")[0] for step_id in undo.detail["steps"])
@@ -45,6 +49,19 @@ def prunable(tx: Transaction, before: float) -> Prunable:
     old = tx.read(Query(_OLD_STEPS, (before, before), list))
     steps = {position: step_id for position, step_id, run_id, run in old if run is None or run_id in runs}
     return Prunable(sorted(runs), steps)
+
+
+def _runs_behind_keys(tx: Transaction) -> set[str]:
+    """A key whose latest step came to nothing still leads back to an earlier one, which may hold it."""
+    kept: set[str] = set()
+    for key_hash, lasting, step_id in tx.read(Query(_KEYS_THAT_LEAD_BACK, ('%"follows"%',), list)):
+        step, passed = tx.read(queries.step(step_id)), []
+        while step is not None and step.status in WITHOUT_EFFECT:
+            passed.append(step.run_id)
+            step = tx.read(queries.step(step.detail.get("follows", {}).get(key_hash, "")))
+        if step is not None and (lasting or step.status != "completed"):
+            kept.update(passed, [step.run_id])
+    return kept
 
 
 def prune(tx: Transaction, index: SearchIndex, before: float) -> Prunable:

@@ -1,5 +1,10 @@
 """A later call that came to nothing never hides the earlier one that still counts."""
 
+import pytest
+
+from sagaflow_mcp import SagaFlow, SagaFlowError
+from sagaflow_mcp.journal import upkeep
+
 
 async def test_an_agent_cannot_wash_out_a_persons_undo_or_rejection(desk, provider):
     charge, email = await desk.charge(), await desk.email()
@@ -46,3 +51,22 @@ async def test_an_unknown_call_is_not_hidden_by_its_key_going_elsewhere(desk, pr
     await desk.undo((await desk.charge(idempotency_key="k", saga_repeat_of=first.id)).id)
     assert (await desk.charge(meta={"sagaflow/idempotency-key": "k"})).outcome == "outcome_unknown"
     assert provider.count("charge") == 1
+
+
+async def test_pruning_keeps_a_key_that_leads_back_past_a_rejected_repeat(journal, clock):
+    flow, refunds = SagaFlow("desk", journal=journal, clock=clock), []
+
+    @flow.step(undo=lambda: None, key="invoice")
+    async def refund(invoice: int) -> None:
+        refunds.append(invoice)
+
+    async with flow:
+        first = await flow.call("refund", {"invoice": 1})
+        again = await flow.call("refund", {"invoice": 1, "saga_repeat_of": first.step_id})
+        await flow.reject(again.step_id, by="reviewer")
+        with pytest.raises(SagaFlowError, match="rejected"):
+            await flow.call("refund", {"invoice": 1})
+        clock.advance(days=100)
+        index = flow.engine.journal.driver.index
+        await flow.engine.journal.write(lambda tx: upkeep.prune(tx, index, clock.now() - 86400))
+        assert ((await flow.call("refund", {"invoice": 1})).replayed, refunds) == (True, [1])
