@@ -277,7 +277,7 @@ async def carried_out(engine: Engine, step: Step) -> Step:
 async def _carry_out(engine: Engine, step: Step) -> Step:
     run = await engine.run(step.run_id)
     if not run.is_open or not engine.server:
-        return step
+        return await engine.step(step.id)  # another process may have carried it out already
     await engine.ready()
     patience = Patience(engine)
     while runs.can_drive(engine, run) and run.is_open and patience.left > 0:

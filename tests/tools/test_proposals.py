@@ -5,6 +5,7 @@ from mcp.server.mcpserver import Context
 from pydantic import SecretStr
 
 from sagaflow_mcp import Limits, SagaFlowError, UsageError
+from sagaflow_mcp.engine import decisions, runs
 
 
 async def test_a_proposal_is_no_error_and_cannot_be_read_as_done(open_desk, provider):
@@ -109,3 +110,10 @@ async def test_another_tenant_cannot_decide(desk, provider):
     with desk.flow.scope(tenant="other"), pytest.raises(SagaFlowError, match="not_found"):
         await desk.flow.approve(step.id, by="reviewer")
     assert provider.ledger == []
+
+
+async def test_a_decision_that_was_carried_out_meanwhile_is_reported_as_it_ended(desk):
+    engine, first = desk.flow.engine, await desk.email()
+    approved = await decisions.approve(engine, first.id, by="reviewer")
+    await runs.finished(engine, approved.run_id)
+    assert (await decisions.carried_out(engine, approved)).status == "completed"
