@@ -1,15 +1,18 @@
 """Editing clients' files: everything but the change stays, and the change can be reversed."""
 
+import itertools
 import json
 import re
 import sys
+import tomllib
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sagaflow_mcp.cli.clients import guarding
-from sagaflow_mcp.cli.clients.documents import JsonDocument
+from sagaflow_mcp.cli.clients.documents import JsonDocument, TomlDocument
 from sagaflow_mcp.cli.clients.files import ConfigError, ConfigFile
 
 JSONC = """\
@@ -137,3 +140,63 @@ def test_any_member_can_be_added_and_removed_among_comments(names, trailing, dat
         del expected[name]
     assert document.data == {}
     assert document.text.count("note") == text.count("note")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'mcp_servers.a.command = "x"\nmcp_servers.a.args = ["1"]\nmodel = "m"\n',
+        'mcp_servers.a.command = "x"\nmodel = "m"\n[other]\nx = 1',
+        '[mcp_servers]\na.command = "x"\nb = {command = "y"}\n',
+        'mcp_servers = {a = {command = "x"}}\nmodel = "m"\n',
+        '[mcp_servers.a]\ncommand = "x"\n[other]\nx = 1\n[mcp_servers.b]\ncommand = "y"\n# the end',
+    ],
+)
+def test_a_server_is_added_to_any_form_of_toml_and_moves_no_other_setting(text):
+    document, expected = TomlDocument(text), tomllib.loads(text)
+    new = {"command": "z", "env": {"A": "b"}}
+    document.put(["mcp_servers", "new"], new)
+    document.put(["mcp_servers", "a", "env", "K"], "v")
+    expected["mcp_servers"] |= {"new": new, "a": expected["mcp_servers"]["a"] | {"env": {"K": "v"}}}
+    assert tomllib.loads(document.text) == expected
+    document.remove(["mcp_servers", "new"])
+    document.remove(["mcp_servers", "a", "env"])
+    assert tomllib.loads(document.text) == tomllib.loads(text)
+
+
+def test_removing_a_toml_server_keeps_the_comments_that_follow_it():
+    rest = '# off for now\n# [mcp_servers.old]\n# command = "y"\n\n# about other\n[other]\nx = 1\n'
+    document = TomlDocument(f'[mcp_servers.a]\ncommand = "x"\n[mcp_servers.a.env]\nA = "b"\n{rest}')
+    document.remove(["mcp_servers", "a"])
+    assert document.text == rest
+
+
+def test_what_a_client_saves_while_the_edit_is_being_made_is_kept(tmp_path):
+    (path := tmp_path / "config").write_text('{"mcpServers": {"a": {"command": "x"}}}')
+    file, saves = ConfigFile("cursor", path), itertools.count(1)
+    [entry] = file.entries()
+
+    def edit(document, last_save):
+        if (number := next(saves)) <= last_save:
+            path.write_text(json.dumps({**json.loads(path.read_text()), "saves": number}))
+        guarding.wrap(document, entry, None)
+
+    with pytest.raises(ConfigError, match="keeps changing"):
+        change(file, entry, partial(edit, last_save=99))
+    assert file.entries() == [entry] and list(tmp_path.glob("config*")) == [path]
+    saves = itertools.count(1)
+    change(file, entry, partial(edit, last_save=2))
+    assert json.loads(path.read_text())["saves"] == 2 and guarding.guarded(file.entries()[0])
+
+
+@pytest.mark.parametrize(("client", "text"), [("cursor", JSONC), ("codex", TOML)], ids=["json", "toml"])
+def test_a_journals_password_stays_off_the_command_line(tmp_path, client, text):
+    (path := tmp_path / "config").write_text(text, "utf-8")
+    file, journal = ConfigFile(client, path), "postgresql://desk:open-sesame@db.invalid/journal"
+    before = file.entries()
+    for entry in before:
+        change(file, entry, partial(guarding.wrap, entry=entry, journal=journal))
+    for entry in file.entries():
+        assert "open-sesame" not in str(entry.command) and entry.environment["SAGAFLOW_JOURNAL"] == journal
+        change(file, entry, partial(guarding.unwrap, entry=entry, how=guarding.guarded(entry)))
+    assert file.entries() == before

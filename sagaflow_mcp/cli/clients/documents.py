@@ -1,5 +1,6 @@
 """JSON (with comments) and TOML, edited in place so that the rest of the text stays as it is."""
 
+import difflib
 import json
 import re
 from collections.abc import Sequence
@@ -153,10 +154,7 @@ class JsonDocument:
 class TomlDocument:
     def __init__(self, text: str) -> None:
         self._crlf = text.count("\r\n") == text.count("\n") > 0
-        try:
-            self._root = tomlkit.parse(text.replace("\r\n", "\n") if self._crlf else text)
-        except TOMLKitError as error:
-            raise ValueError(str(error)) from error
+        self._root = _parse_toml(text.replace("\r\n", "\n") if self._crlf else text)
 
     @property
     def text(self) -> str:
@@ -168,23 +166,35 @@ class TomlDocument:
         return self._root.unwrap()
 
     def _at(self, keys: Keys) -> Any:
+        """None if it is not there."""
         found: Any = self._root
         for key in keys:
-            if key not in found:
-                found[key] = tomlkit.table(is_super_table=True)
-            found = found[key]
+            found = None if found is None else found.get(key)
         return found
 
     def put(self, keys: Keys, value: Any) -> None:
         parent = self._at(keys[:-1])
-        if isinstance(parent, tomlkit.items.InlineTable) and isinstance(value, dict):
-            inline = tomlkit.inline_table()
-            inline.update(value)
-            value = inline
-        parent[keys[-1]] = value
+        if parent is None and len(keys) > 2:
+            return self.put(keys[:-1], {keys[-1]: value})
+        # Among dotted keys, tomlkit would set a table's header above settings that then belong to it.
+        if len(keys) == 2 and isinstance(value, dict) and not isinstance(parent, tomlkit.items.InlineTable):
+            text = self._root.as_string()
+            gap = "\n" * (bool(text) + bool(text and not text.endswith("\n")))
+            self._root = _parse_toml(text + gap + tomlkit.dumps({keys[0]: {keys[1]: value}}))
+        else:
+            parent[keys[-1]] = _inline(value)
 
     def remove(self, keys: Keys) -> None:
+        """Lines of comment stay: to tomlkit, those above the next table are part of this one."""
+        old = self._root.as_string().split("\n")
         del self._at(keys[:-1])[keys[-1]]
+        new, lines = self._root.as_string().split("\n"), []
+        for how, old_from, old_to, new_from, new_to in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            gone = old[old_from:old_to] if how != "equal" else []
+            last_setting = max((at for at, line in enumerate(gone) if line.strip()[:1] not in "#"), default=-1)
+            following = gone[last_setting + 1 :]
+            lines += new[new_from:new_to] + following * any(map(str.strip, following))
+        self._root = _parse_toml("\n".join(lines))
 
     def prepend(self, keys: Keys, items: Sequence[str]) -> None:
         for item in reversed(items):
@@ -193,3 +203,18 @@ class TomlDocument:
     def drop_first(self, keys: Keys, count: int) -> None:
         for _ in range(count):
             del self._at(keys)[0]
+
+
+def _parse_toml(text: str) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(text)
+    except TOMLKitError as error:
+        raise ValueError(str(error)) from error
+
+
+def _inline(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    table = tomlkit.inline_table()
+    table.update({name: _inline(item) for name, item in value.items()})
+    return table

@@ -1,11 +1,12 @@
 """Each client's configuration files, and the servers in them."""
 
+import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,9 +14,9 @@ from typing import Any
 
 import platformdirs
 
+from sagaflow_mcp.cli.clients import Client
 from sagaflow_mcp.cli.clients.documents import Document, JsonDocument, TomlDocument
 
-CLIENTS = ("claude-code", "claude-desktop", "cursor", "vscode", "codex")
 _SECTIONS = {"vscode": "servers", "codex": "mcp_servers"}
 _PROJECT_FILES = {
     "claude-code": ".mcp.json",
@@ -25,6 +26,7 @@ _PROJECT_FILES = {
 }
 _PLACEHOLDER = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _BOM = "\ufeff"
+_TRIES = 5
 
 
 class ConfigError(Exception):
@@ -72,11 +74,16 @@ class ConfigFile:
         self.section = _SECTIONS.get(client, "mcpServers")
         self.backup: Path | None = None
 
+    def _content(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+    def _parse(self, text: str) -> Document:
+        return (TomlDocument if self.client == "codex" else JsonDocument)(text.removeprefix(_BOM))
+
     def _read(self) -> tuple[str, Document]:
         try:
-            text = self.path.read_bytes().decode() if self.path.exists() else ""
-            kind = TomlDocument if self.client == "codex" else JsonDocument
-            return text, kind(text.removeprefix(_BOM))
+            text = self._content().decode()
+            return text, self._parse(text)
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise ConfigError(f"{self.path} is not UTF-8 at line {line}. Save it as UTF-8.") from error
@@ -100,35 +107,55 @@ class ConfigFile:
 
     def change(self, keys: tuple[str, ...], shown: Entry | None, edit: Callable[[Document], None]) -> None:
         """Edit one server, if it is still as shown. The file is read afresh, since its client writes to it too."""
-        text, document = self._read()
-        if next((entry for entry in self._entries(document.data) if entry.keys == keys), None) != shown:
-            raise ConfigError(f"{keys[-1]} changed in {self.path} meanwhile, and was left alone. Try again.")
-        edit(document)
-        try:
-            self._write((_BOM * text.startswith(_BOM) + document.text).encode())
-        except OSError as error:
-            raise ConfigError(f"{self.path} cannot be written: {error}.") from error
+        for _ in range(_TRIES):
+            text, document = self._read()
+            if next((entry for entry in self._entries(document.data) if entry.keys == keys), None) != shown:
+                raise ConfigError(f"{keys[-1]} changed in {self.path} meanwhile, and was left alone. Try again.")
+            others = _apart_from(document.data, keys)
+            try:
+                edit(document)
+                if _apart_from(self._parse(document.text).data, keys) != others:
+                    raise ValueError(f"editing {keys[-1]} would change other settings")
+                if self._replace(text.encode(), (_BOM * text.startswith(_BOM) + document.text).encode()):
+                    return
+            except (OSError, ValueError) as error:
+                raise ConfigError(f"{self.path} cannot be written: {error}. It was left untouched.") from error
+        raise ConfigError(f"{self.path} keeps changing, and was left alone. Close {self.client} and try again.")
 
-    def _write(self, content: bytes) -> None:
+    def _replace(self, old: bytes, new: bytes) -> bool:
+        """False, with nothing changed, if the file no longer holds `old`."""
         real = self.path.resolve()  # a link into someone's dotfiles stays a link
         real.parent.mkdir(parents=True, exist_ok=True)
-        if real.exists() and self.backup is None:
-            prefix = f"{real.name}.{datetime.now():%Y%m%d-%H%M%S}-"
-            handle, name = tempfile.mkstemp(".bak", prefix, real.parent)
-            with open(handle, "wb") as backup:
-                backup.write(real.read_bytes())
-            self.backup = Path(name)
-        handle, name = tempfile.mkstemp(".tmp", real.name, real.parent)
-        try:
-            with open(handle, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(handle)
+        with ExitStack() as discard:
+
+            def beside(prefix: str, suffix: str, content: bytes) -> Path:
+                handle, name = tempfile.mkstemp(suffix, prefix, real.parent)
+                discard.callback(Path(name).unlink, missing_ok=True)
+                with open(handle, "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(handle)
+                return Path(name)
+
+            draft, backup = beside(real.name, ".tmp", new), self.backup
             if real.exists():
-                shutil.copymode(real, name)
-            os.replace(name, real)
-        finally:
-            Path(name).unlink(missing_ok=True)
+                shutil.copymode(real, draft)
+                backup = backup or beside(f"{real.name}.{datetime.now():%Y%m%d-%H%M%S}-", ".bak", old)
+            if self._content() != old:
+                return False
+            os.replace(draft, real)
+            discard.pop_all()
+        self.backup = backup
+        return True
+
+
+def _apart_from(data: Any, keys: tuple[str, ...]) -> str:
+    """Everything in a file but one server, in a form that can be compared."""
+    around = []
+    for key in keys:
+        around.append({name: value for name, value in data.items() if name != key})
+        data = data.get(key, {})
+    return json.dumps(around, sort_keys=True, default=str)
 
 
 def user_file(client: str) -> ConfigFile:
@@ -154,7 +181,7 @@ def existing_files(client: str) -> list[ConfigFile]:
 
 def configured_variables() -> Iterator[tuple[str, str]]:
     """The variables that clients give their servers."""
-    for client in CLIENTS:
+    for client in Client:
         for file in existing_files(client):
             with suppress(ConfigError):
                 for entry in file.entries():

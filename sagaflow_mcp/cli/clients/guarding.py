@@ -12,10 +12,12 @@ from typing import Any
 
 from sagaflow_mcp.cli.clients.documents import Document
 from sagaflow_mcp.cli.clients.files import Entry
+from sagaflow_mcp.model.masking import mask_text
 
 # -P: a client starts its servers inside a project, whose files must not stand in for our modules.
 _OUR_ARGUMENTS = ("-P", "-m", "sagaflow_mcp")
 _OUR_OPTIONS = ("--name", "--journal", "--url")
+_JOURNAL_VARIABLE = "SAGAFLOW_JOURNAL"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Guarded:
 
     def option(self, name: str) -> str | None:
         return self.options[self.options.index(name) + 1] if name in self.options[:-1] else None
+
+    @property
+    def served(self) -> str | None:
+        """The FILE.py or FILE.py:NAME that `install` added."""
+        return self.options[0] if self.installed and self.verb == "serve" and self.options else None
 
 
 def guarded(entry: Entry) -> Guarded | None:
@@ -46,20 +53,49 @@ def plain_url(entry: Entry) -> str | None:
     """The address of a streamable HTTP server that the client gives no headers or credentials."""
     settings = entry.settings
     fits = settings.keys() <= {"url", "type"} and settings.get("type", "http") == "http"
-    return settings["url"] if fits and isinstance(settings.get("url"), str) else None
+    url = settings.get("url")
+    return url if fits and isinstance(url, str) and not _holds_secret(entry.expand(url)) else None
 
 
-def _journal(location: str | None) -> list[str]:
-    return ["--journal", location] if location else []
+def _holds_secret(text: str) -> bool:
+    """If so, it must stay off the command line, which the machine's other users can read."""
+    return mask_text(text) != text
 
 
-def serving(client: str, file: str, environment: dict[str, str], journal: str | None) -> dict[str, Any]:
-    return {
+def _naming(journal: str | None) -> tuple[list[str], dict[str, str]]:
+    """The options and the variables that lead a server to a journal."""
+    if journal and _holds_secret(journal):
+        return [], {_JOURNAL_VARIABLE: journal}
+    return ["--journal", journal] if journal else [], {}
+
+
+def serving(
+    client: str, file: str, environment: dict[str, str], journal: str | None, present: Entry | None
+) -> dict[str, Any]:
+    """The settings of an entry that serves a file. What a person added to the `present` one stays."""
+    earlier, how = (present.settings, guarded(present)) if present else ({}, None)
+    kept, (options, variables) = how.options[1:] if how else [], _naming(journal)
+    if journal and "--journal" in kept:
+        at = kept.index("--journal")
+        kept[at : at + 2], options = options, []
+    environment = (earlier.get("env") or {}) | environment | variables
+    return earlier | {
         **({"type": "stdio"} if client in ("claude-code", "vscode") else {}),
         "command": sys.executable,
-        "args": [*_OUR_ARGUMENTS, "serve", file, *_journal(journal)],
+        "args": [*_OUR_ARGUMENTS, "serve", file, *kept, *options],
         **({"env": environment} if environment else {}),
     }
+
+
+def update(document: Document, entry: Entry, /, **settings: Any) -> None:
+    """Write only the settings and variables that differ, so that the comments on the others stay."""
+    for name, value in settings.items():
+        earlier = entry.settings.get(name)
+        if isinstance(value, dict) and isinstance(earlier, dict):
+            for variable in (variable for variable in value if value[variable] != earlier.get(variable)):
+                document.put((*entry.keys, name, variable), value[variable])
+        elif value != earlier:
+            document.put((*entry.keys, name), value)
 
 
 def _name(entry: Entry, journal: str | None) -> str:
@@ -72,23 +108,28 @@ def _name(entry: Entry, journal: str | None) -> str:
 
 
 def wrap(document: Document, entry: Entry, journal: str | None) -> None:
-    ours = [*_OUR_ARGUMENTS, "wrap", "--name", _name(entry, journal), *_journal(journal)]
+    options, variables = _naming(journal)
+    ours = [*_OUR_ARGUMENTS, "wrap", "--name", _name(entry, journal), *options]
     url = plain_url(entry)
     words = [*ours, "--url", url] if url else [*ours, "--", entry.command[0]]
-    _put(document, entry, command=sys.executable)
+    update(document, entry, command=sys.executable)
     if "args" in entry.settings:
         document.prepend((*entry.keys, "args"), words)
     else:
-        _put(document, entry, args=words)
+        update(document, entry, args=words)
+    if variables:
+        update(document, entry, env=variables)
     if url:
         _retype(document, entry, "stdio", without=["url"])
 
 
 def unwrap(document: Document, entry: Entry, how: Guarded) -> None:
+    if _holds_secret(entry.environment.get(_JOURNAL_VARIABLE, "")):
+        document.remove((*entry.keys, "env", *[_JOURNAL_VARIABLE] * (len(entry.environment) > 1)))
     if url := how.option("--url"):
-        _put(document, entry, url=url)
+        update(document, entry, url=url)
         return _retype(document, entry, "http", without=["command", "args"])
-    _put(document, entry, command=how.upstream[0])
+    update(document, entry, command=how.upstream[0])
     if len(how.upstream) > 1:
         document.drop_first((*entry.keys, "args"), len(entry.command) - len(how.upstream))
     else:
@@ -96,16 +137,11 @@ def unwrap(document: Document, entry: Entry, how: Guarded) -> None:
 
 
 def repoint(document: Document, entry: Entry) -> None:
-    _put(document, entry, command=sys.executable)
-
-
-def _put(document: Document, entry: Entry, **settings: Any) -> None:
-    for name, value in settings.items():
-        document.put((*entry.keys, name), value)
+    update(document, entry, command=sys.executable)
 
 
 def _retype(document: Document, entry: Entry, kind: str, without: Sequence[str]) -> None:
     if "type" in entry.settings:
-        _put(document, entry, type=kind)
+        update(document, entry, type=kind)
     for name in without:
         document.remove((*entry.keys, name))

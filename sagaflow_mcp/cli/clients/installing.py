@@ -14,7 +14,7 @@ from sagaflow_mcp.cli.clients.files import ConfigFile, Entry
 from sagaflow_mcp.cli.clients.probing import probe
 from sagaflow_mcp.cli.common import confirm, fail, say
 from sagaflow_mcp.engine.undo_requests import UNDO_TOOL
-from sagaflow_mcp.model.masking import mask_text
+from sagaflow_mcp.model.masking import mask
 
 _HELD, _UNDOABLE, _READS, _AT_ONCE = "Held for your approval", "Recorded, undoable", "Reads", "Recorded, run at once"
 
@@ -31,7 +31,8 @@ def _group(kind: str, held: bool) -> str:
 
 
 def _what_it_runs(entry: Entry) -> str:
-    return mask_text(shlex.join(entry.command) or str(entry.settings.get("url", "")))
+    command, url = mask([entry.command, entry.settings.get("url", "")])[0]
+    return shlex.join(command) or str(url)
 
 
 def _introduce(entry: Entry) -> None:
@@ -62,20 +63,23 @@ class Installer:
 
     def add(self, file: ConfigFile, given: str, name: str | None, environment: dict[str, str]) -> None:
         entries = file.entries()
-        os.environ.update(environment)
-        flow = loading.load_flow(given)
         path, attribute = loading.split(given)
-        served, keys = f"{path}:{attribute}" if attribute else str(path), (file.section, name or flow.name)
+        served = f"{path}:{attribute}" if attribute else str(path)
+        ours = [entry for entry in entries if (how := guarding.guarded(entry)) and how.served == served]
+        # The file may need its variables to load. A project's are not trusted, as they can name code to run.
+        earlier = [entry.environment for entry in ours if name in (None, entry.name) and not file.of_project]
+        os.environ.update({**next(iter(earlier), {}), **environment})
+        if self.journal:
+            os.environ["SAGAFLOW_JOURNAL"] = self.journal
+        flow = loading.load_flow(given)
+        keys = (file.section, name or flow.name)
         present = next((entry for entry in entries if entry.keys == keys), None)
-        how = present and guarding.guarded(present)
-        if present is not None and not (how and how.installed and how.options[:1] == [served]):
+        if present is not None and present not in ours:
             fail(f"{file.path} has another server called {present.name}. Give this one another name with --name.")
-        earlier = present.settings if present else {}
-        journal = self.journal or (how.option("--journal") if how else None)
         if self.journal:
             loading.check_journal(flow, given, self.journal)
-        settings = earlier | guarding.serving(file.client, served, earlier.get("env", {}) | environment, journal)
-        if settings == earlier:
+        settings = guarding.serving(file.client, served, environment, self.journal, present)
+        if present and settings == present.settings:
             return say(f"{keys[-1]} is in {file.path} already.")
         flow.guarded.adopt_all()
         say(f"{keys[-1]} ({served})", bold=True)
@@ -85,8 +89,7 @@ class Installer:
         def edit(document: Document) -> None:
             if present is None:
                 return document.put(keys, settings)
-            for setting in (setting for setting in settings if settings[setting] != earlier.get(setting)):
-                document.put((*keys, setting), settings[setting])
+            guarding.update(document, present, **settings)
 
         self._offer(f"{'Update it in' if present else 'Add it to'} {file.path}?", file, keys, present, edit)
 
@@ -115,7 +118,8 @@ class Installer:
         if entry.settings.get("disabled") is True or entry.settings.get("enabled") is False:
             return say("  Left alone: it is switched off.")
         if not entry.command and not guarding.plain_url(entry):
-            return say("  NOT guarded: it has no plain command or URL. Wrap it by hand: see wrap --help.", "yellow")
+            why = "it has no command, and needs more than a URL without credentials"
+            return say(f"  NOT guarded: {why}. Wrap it by hand: see wrap --help.", "yellow")
         found, question = probe(entry), f"Guard {entry.name}?"
         if isinstance(found, str):
             for line in found.splitlines():

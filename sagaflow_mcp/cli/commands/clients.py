@@ -1,12 +1,12 @@
 """install, uninstall and doctor: connecting clients, and finding out why one does not work."""
 
 import os
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sagaflow_mcp.cli.clients import Client
 from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, JournalOption, JsonOption, fail, print_json, say
 
 if TYPE_CHECKING:
@@ -14,14 +14,6 @@ if TYPE_CHECKING:
 
     from sagaflow_mcp.cli.clients.files import ConfigFile
     from sagaflow_mcp.cli.clients.installing import Installer
-
-
-class Client(StrEnum):
-    CLAUDE_CODE = "claude-code"
-    CLAUDE_DESKTOP = "claude-desktop"
-    CURSOR = "cursor"
-    VSCODE = "vscode"
-    CODEX = "codex"
 
 
 ClientOption = Annotated[Client, typer.Option(help="Whose configuration.")]
@@ -34,8 +26,7 @@ def _named_file(client: str, project: bool, config: Path | None) -> "ConfigFile 
     from sagaflow_mcp.cli.clients import files
 
     if project and config is None:
-        found = files.project_file(client) or fail(f"{client} has no file for a project.", BAD_USAGE)
-        config = found.path
+        return files.project_file(client) or fail(f"{client} has no file for a project.", BAD_USAGE)
     return files.ConfigFile(client, config) if config else None
 
 
@@ -110,15 +101,19 @@ def uninstall(
 ) -> None:
     """Reverse install. The journal stays."""
     from sagaflow_mcp.cli.clients.guarding import guarded
+    from sagaflow_mcp.cli.loading import split
 
-    wanted = {*(names or ()), *(str(Path(name).resolve()) for name in names or ())}
+    def is_named(name: str, served: str | None) -> bool:
+        chosen = [split(given) for given in names or ()]
+        file, flow = split(served) if served else (None, None)
+        return not names or name in names or (file, flow) in chosen or (file, None) in chosen
 
     def work(installer: "Installer") -> None:
         found = [
             (one, entry, how)
             for one in _files(client, project, config)
             for entry in one.entries()
-            if (how := guarded(entry)) and (not wanted or wanted & {entry.name, *how.options[:1]})
+            if (how := guarded(entry)) and is_named(entry.name, how.served)
         ]
         if not found:
             if names:
@@ -147,6 +142,8 @@ def doctor(
 
     place = journal or os.environ.get("SAGAFLOW_JOURNAL") or str(default_path())
     files = [one for each in ([client] if client else Client) for one in _files(each, project, config)]
+    for one in files:
+        one.of_project &= not project  # asking for the project's file is the consent to start its servers
     findings = []
     for finding in chain(checkup.of_journal(journal), *(checkup.of_config(one, place) for one in files)):
         findings.append(finding)
