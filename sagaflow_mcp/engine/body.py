@@ -193,7 +193,7 @@ class Body:
 
         while True:
             try:
-                return await self.engine.journal.write(add)
+                return await self.engine.write(add)
             except intents.PreviewNeeded:
                 await intent.make_preview()
             except JournalError:
@@ -209,12 +209,12 @@ class Body:
 
         def write(tx: Transaction) -> Step:
             turn.end(tx)
-            return effects.write_outcome(tx, step, outcome, told=False)
+            return effects.write_outcome(tx, step, outcome, told=False, in_body=True)
 
         journal, turn.ended = self.engine.journal, True
         if outcome.status == "completed" and not outcome.detail and not self.durable and journal.send_ahead(write):
             return step._replace(status="completed")
-        return await self.recorded(journal.write(write, sync=False, keep=True))
+        return await self.recorded(self.engine.write(write, sync=False, keep=True))
 
     async def proposed(self, slot: Slot, work: Work, step: Step) -> None:
         self.has_proposals = True

@@ -87,17 +87,24 @@ class _Call:
         else:
             self.reply.set_result(answer)
 
-    async def serve(self) -> None:
+    async def serve(self) -> Run | None:
+        """Answer the call. For an inline saga, this task goes on to drive its run."""
         try:
-            if (answer := await self._decide_and_act()) is not None:
-                self._answer(answer)
+            answer = await self._decide_and_act()
         except asyncio.CancelledError:
             self.reply.cancel()
             raise
         except Exception as error:
             self._answer(error)
+            return None
+        if isinstance(answer, tuple):
+            return await runs.drive_here(self.engine, answer[1].id, self._play(*answer))
+        if answer is not None:
+            self._answer(answer)
+        return None
 
-    async def _decide_and_act(self) -> CallResult | None:
+    async def _decide_and_act(self) -> CallResult | tuple[Step, Run] | None:
+        """The answer; or an inline saga's own step and its run, just opened; or nothing, if nobody is waiting."""
         work, engine = self.work, self.engine
         action, context = work.action, work.context
         business_key = await work.ask("key", action.key) if action.key and not self.options.replaying else None
@@ -150,7 +157,7 @@ class _Call:
         sync = self.work.action.kind != "saga" or self.work.action.durable
         while True:
             try:
-                return await self.engine.journal.write(claim.decide, sync=sync)
+                return await self.engine.write(claim.decide, sync=sync)
             except intents.PreviewNeeded:
                 await claim.intent.make_preview()
             except JournalError as error:
@@ -208,14 +215,13 @@ class _Call:
             raise await saga_error(engine, step, run, replayed=True)
         raise answers.unsuccessful(step, run, replayed=step.status == "failed")
 
-    async def _start_saga(self, head: Step, run: Run) -> CallResult | None:
+    async def _start_saga(self, head: Step, run: Run) -> CallResult | tuple[Step, Run]:
         if self.on_start is not None:
             self.on_start(run.id)
         if run.kind == "durable":
             await self.engine.wake(run)
             return answers.saga_waiting(head, [], None, replayed=False)
-        runs.drive(self.engine, run.id, self._play(head, run))
-        return None
+        return head, run
 
     async def _play(self, head: Step, run: Run) -> bool:
         body = Body(self.engine, run, self.work.action)
@@ -260,5 +266,5 @@ async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any
 
 
 async def saga_error(engine: Engine, head: Step, run: Run, *, replayed: bool = False) -> SagaFlowError:
-    run, steps = await engine.journal.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(run.id))), sync=False)
+    run, steps = await engine.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(run.id))), sync=False)
     return answers.saga_failed(steps[0], run, {step.id: step.name for step in steps}, replayed=replayed)

@@ -28,6 +28,7 @@ from sagaflow_mcp.model.settings import Budget, Limits
 T = TypeVar("T")
 # What is done about a run that is due. By default it is driven here; a durable engine may drive it elsewhere.
 Waker = Callable[[Run], Awaitable[None]]
+_TASKS_OF_ONE_CALL = 2  # a saga's body, and its step
 
 
 @cache
@@ -227,9 +228,15 @@ class Engine:
             if not watchers and self._watchers.get(row_id) is watchers:
                 del self._watchers[row_id]
 
+    def write(
+        self, function: Callable[[Transaction], T], *, sync: bool = True, keep: bool = False
+    ) -> asyncio.Future[T]:
+        """`Journal.write`, for a task of the engine that will wait for it. Alone, it has nobody to share with."""
+        return self.journal.write(function, sync=sync, keep=keep, at_once=len(self.tasks) <= _TASKS_OF_ONE_CALL)
+
     async def written(self, write: asyncio.Future[T], on_late: Callable[[], None] | None) -> T:
         """Wait for a write that is kept until the journal takes it. If that is long, `on_late` lets its caller go."""
-        if on_late is None:
+        if on_late is None or write.done():
             return await write
         loop = write.get_loop()
         self._kept[write] = (loop.time() + self.limits.wait, on_late)

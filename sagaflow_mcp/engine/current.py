@@ -35,17 +35,17 @@ class Bindings(dict[str, Any]):
         return self[name] if name in self else getattr(self.__dict__.get("_lifespan"), name)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class StepContext:
     """What `current_step()` returns. The ids are empty in a hook that runs before the step is recorded."""
 
-    id: str = ""
-    run_id: str = ""
-    idempotency_key: str = ""
     args: Mapping[str, Any]
     tenant: str
     actor: str
     context: Any
+    id: str = ""
+    run_id: str = ""
+    idempotency_key: str = ""
     before: Any = None
     cause: str | None = None
     attempt: int = 1

@@ -180,7 +180,7 @@ class DurableBody(Body):
 
     async def refused_by_hook(self, slot: Slot, work: Work, error: Refused) -> None:
         """Recorded like any refusal, because the body may catch it and must meet it again when it resumes."""
-        action, args = work.action, work.pack(work.arguments.data)
+        action, args = work.action, work.pack_arguments()
 
         def add(tx: Transaction) -> Step:
             self.require_forward(tx)

@@ -33,7 +33,8 @@ class Outcome:
 async def perform(work: Work, step: Step, *, in_doubt: bool = False) -> Outcome:
     """Run the tool, and again for as long as that is both asked for and safe."""
     action, engine = work.action, work.engine
-    outcome, attempts = Outcome(), list[Attempt]()
+    outcome = Outcome()
+    attempts: list[Attempt] = []
     with observing.span("step", step.name, step.run_id, step.id) as span:
         while True:
             try:
@@ -136,7 +137,7 @@ async def finish(work: Work, outcome: Outcome) -> None:
             outcome.fault = detail["note"] = f"its announcement failed ({work.describe(error)})"
 
 
-def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool) -> Step:
+def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool, in_body: bool = False) -> Step:
     """Record an outcome, even one that arrives after the step was given up as unknown."""
     try:
         moved = _move(tx, step, outcome, told)
@@ -151,12 +152,12 @@ def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool) 
         moved = _move(tx, latest, outcome, told)
         closing.refresh(tx, tx.run(step.run_id))
     if moved.is_write and moved.status in ("completed", "unknown"):
-        tx.note_write(moved)
+        tx.note_write(moved, by_id=not in_body)
     return moved
 
 
 def _move(tx: Transaction, step: Step, outcome: Outcome, told: bool) -> Step:
-    changes = StepChanges(owner=None, ended_at=tx.now, result=outcome.result, undoable=int(outcome.undoable))
+    changes: StepChanges = {"owner": None, "ended_at": tx.now, "result": outcome.result, "undoable": +outcome.undoable}
     if told and outcome.status != "unknown":
         changes["told_at"] = tx.now
     if outcome.after is not None or step.state_after is not None:
@@ -184,4 +185,4 @@ def record(
         return moved, closing.follow_outcome(tx, moved)
 
     turn.ended = True
-    return work.engine.journal.write(write, keep=True)
+    return work.engine.write(write, keep=True)

@@ -36,13 +36,13 @@ class Intent:
 
 
 async def intend(work: Work, name: str) -> Intent:
-    detail = StepDetail()
+    detail: StepDetail = {}
     if work.arguments.given is not None:
         detail["given"] = work.engine.vault.pack(work.arguments.given, work.action.secret_fields, work.secrets, True)
     action = work.action
     resource = await work.resource() if action.resource else None
     why_approve = await work.approval_needed() if action.approve else None
-    return Intent(work, name, work.pack(work.arguments.data), resource, why_approve, detail)
+    return Intent(work, name, work.pack_arguments(), resource, why_approve, detail)
 
 
 def refuse_if_paused(tx: Transaction, name: str) -> None:
@@ -112,20 +112,31 @@ def add(tx: Transaction, intent: Intent, run: Run, seq: int, why: str | None) ->
     if why:
         expires_at = tx.now + engine.limits.proposal_lifetime
         detail = {**detail, "proposal": Proposal(why=why, preview=intent.preview, expires_at=expires_at)}
-    step = intent.step = tx.add_step(
-        Step(
-            *(0, step_id(run.id, seq), run.id, seq, run.server, engine.target, run.tenant, run.actor),
-            *(action.name, intent.name, action.kind, "proposed" if why else "started", tx.now, intent.args),
-            resource=intent.resource,
-            owner=None if why or action.kind == "saga" else engine.owner.id,
-            state_before=work.before.text if work.before else None,
-            detail_json=encode(detail) if detail else None,
-        )
+    step = intent.step = Step(
+        tx.next_position(),
+        step_id(run.id, seq),
+        run.id,
+        seq,
+        run.server,
+        engine.target,
+        run.tenant,
+        run.actor,
+        action.name,
+        intent.name,
+        action.kind,
+        "proposed" if why else "started",
+        tx.now,
+        intent.args,
+        resource=intent.resource,
+        owner=None if why or action.kind == "saga" else engine.owner.id,
+        state_before=work.before.text if work.before else None,
+        detail_json=encode(detail) if detail else None,
     )
+    tx.add_step(step)
     if why:
         notice = {"run_id": run.id, "step_id": step.id, "tool": step.tool, "why": why}
         closing.add_event(tx, run, f"{step.id}:proposed", "saga.proposed", notice)
-    else:
+    elif work.arguments.snapshots or engine.config.budgets:
         accompany(tx, work, step)
     return step
 

@@ -12,18 +12,19 @@ from pydantic_core import to_jsonable_python
 
 from sagaflow_mcp.engine.action import Codec
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.values import canonical
+from sagaflow_mcp.model.values import SCALARS, canonical, is_flat
 
 _BYTES = "$sagaflow:bytes"
-_PLAIN = (str, int, float, bool, type(None))
 
 
 def to_json(value: Any, secrets: set[str]) -> Any:
-    kind = type(value)
-    if kind in _PLAIN:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, dict):
-        return {_key(key, secrets): to_json(item, secrets) for key, item in value.items()}
+        return {
+            key if type(key) is str else str(to_json(key, secrets)): to_json(item, secrets)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [to_json(item, secrets) for item in value]
     if isinstance(value, BaseModel):
@@ -46,16 +47,12 @@ def to_json(value: Any, secrets: set[str]) -> Any:
     return to_jsonable_python(value)
 
 
-def _key(key: Any, secrets: set[str]) -> str:
-    return key if type(key) is str else str(to_json(key, secrets))
-
-
 def revive(data: Any) -> Any:
     """A copy of JSON from `to_json`, with its bytes back."""
     if isinstance(data, dict):
         if len(data) == 1 and _BYTES in data:
             return base64.b64decode(data[_BYTES])
-        return {key: revive(item) for key, item in data.items()}
+        return dict(data) if is_flat(data) else {key: revive(item) for key, item in data.items()}
     return [revive(item) for item in data] if isinstance(data, list) else data
 
 
@@ -82,7 +79,9 @@ class TypedCodec(Codec):
         return to_json(value, secrets)
 
     def load(self, data: Any) -> Any:
-        if self.annotation is Any or (type(data) is self.annotation and type(data) in _PLAIN):
+        if type(data) is self.annotation and type(data) in SCALARS:
+            return data
+        if self.annotation is Any:
             return revive(data)
         if self._adapter is None:
             try:

@@ -79,7 +79,7 @@ def _start(tx: Transaction, work: Work, step: Step, resource: str | None) -> Ste
         owner=work.engine.owner.id,
         began=tx.next_position(),
         resource=resource,
-        args=work.pack(work.arguments.data) if "edited_from" in step.detail else step.args,
+        args=work.pack_arguments() if "edited_from" in step.detail else step.args,
         state_before=work.before.text if work.before else None,
     )
     if "edited_from" in step.detail:  # a call with the edited arguments is a repeat of this step too

@@ -39,11 +39,10 @@ def note(
 ) -> None:
     if len(engine.unsaved_reads) >= _UNSAVED_READS_MAX:  # the journal is away, and reads go on without it
         return
-    args = encode(data)
-    fields, known = (work.action.secret_fields, work.secrets) if work else ((), ())
-    if fields or known or masking.may_hold_secret(args):
-        data = masking.find_and_mask(data, fields, known)[0]
-        args = encode(data)
+    args = work.unmasked_arguments if work else None
+    if args is None:
+        fields, known = (work.action.secret_fields, work.secrets) if work else ((), ())
+        args = encode(data := masking.find_and_mask(data, fields, known)[0])
     if len(args) > _ARGUMENT_CHARACTERS:
         args = encode(shorten(data, _ARGUMENT_CHARACTERS))
     row = (0, engine.new_id(), run_id, 0, engine.server, engine.target, *engine.caller(), tool, tool)

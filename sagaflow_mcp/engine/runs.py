@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from sagaflow_mcp.engine import closing, hooks, intents, proposals, sagas, settling, takeover, unwinding
 from sagaflow_mcp.engine.core import Engine, Patience
@@ -18,12 +18,20 @@ _LOOK_AGAIN_SECONDS = 0.5
 _SETTLE_PAUSE_SECONDS = 2.0
 
 
-def drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None = None) -> asyncio.Task[Run | None]:
-    """The task that drives a run in this process. `first` says whether it leaves anything to do."""
+def drive(engine: Engine, run_id: str) -> asyncio.Task[Run | None]:
+    """The task that drives a run in this process."""
     task = engine.driving.get(run_id)
     if task is None:
-        task = engine.driving[run_id] = engine.spawn(_drive(engine, run_id, first))
+        task = engine.driving[run_id] = engine.spawn(_drive(engine, run_id, None))
     return task
+
+
+async def drive_here(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool]) -> Run | None:
+    """Drive a new run in the engine's task that opened it. `first` says whether it leaves anything to do."""
+    while (other := engine.driving.get(run_id)) is not None:  # it was stopped as soon as it could be seen
+        await asyncio.wait([other])
+    engine.driving[run_id] = cast("asyncio.Task[Run | None]", asyncio.current_task(engine.loop))
+    return await _drive(engine, run_id, first)
 
 
 async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None) -> Run | None:
@@ -32,7 +40,7 @@ async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] |
         if first is not None and not await first:
             return None
         tried: set[str] = set()
-        while move := await engine.journal.write(partial(_next_move, engine, run_id, tried), sync=False):
+        while move := await engine.write(partial(_next_move, engine, run_id, tried), sync=False):
             tried.add(move[0])
             if isinstance(moved := await move[1](), Run) and not moved.is_open:
                 return moved

@@ -40,13 +40,11 @@ async def play(body: Body, work: Work, head: Step) -> tuple[Step, Run, Any, Base
             cause = work.describe(error)
             cause = f"{body.failed_step} failed: {cause}" if body.failed_step else cause
             # The decision is on disk before anything is undone, and stops steps that have not begun.
-            run = await body.recorded(engine.journal.write(lambda tx: _give_up(tx, body, cause), sync=False, keep=True))
+            run = await body.recorded(engine.write(lambda tx: _give_up(tx, body, cause), sync=False, keep=True))
         else:
             if body.nested_announcements:
                 outcome.detail["announce"] = body.nested_announcements + outcome.detail.get("announce", [])
-            head, run = await body.recorded(
-                engine.journal.write(lambda tx: _finish(tx, body, head, outcome), keep=True)
-            )
+            head, run = await body.recorded(engine.write(lambda tx: _finish(tx, body, head, outcome), keep=True))
         observing.note_status(span, run.status if run.goes_forward or not run.is_open else "failed")
     return head, run, outcome.value, error
 
@@ -59,9 +57,9 @@ def _give_up(tx: Transaction, body: Body, cause: str) -> Run:
 
 
 def _finish(tx: Transaction, body: Body, head: Step, outcome: effects.Outcome) -> tuple[Step, Run]:
-    run = tx.run(head.run_id)
-    if not run.goes_forward or run.owner != body.engine.owner.id:
-        return head, run
+    if not tx.read(queries.goes_forward(head.run_id, body.engine.owner.id)):
+        return head, tx.run(head.run_id)
+    run = body.run if body.run.kind == "inline" else tx.run(head.run_id)  # an inline run is as it was opened
     detail = head.detail_with(**outcome.detail) if outcome.detail else head.detail_json
     if body.has_proposals:
         head = tx.move_step(head, "started", result=outcome.result, detail_json=detail)

@@ -65,7 +65,7 @@ class TakeTurn:
                 return tx.take_turn(turn)
             return other
 
-        while other := await engine.journal.write(take, sync=False):
+        while other := await engine.write(take, sync=False):
             await self._about_to_wait()
             if not await takeover.reap(engine, only=other.owner):
                 if patience.left <= 0:

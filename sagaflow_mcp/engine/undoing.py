@@ -204,7 +204,7 @@ class Reversal:
             return tx.move_step(latest, status, owner=owner, told_at=told_at, detail_json=detail)
 
         try:
-            self.step = await engine.journal.write(save, sync=sync, keep=ran)
+            self.step = await engine.write(save, sync=sync, keep=ran)
         except JournalError:
             if status == "undoing":
                 engine.journal.write(lambda tx: _take_back(tx, step, self.run), sync=False, keep=True)

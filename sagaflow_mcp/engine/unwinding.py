@@ -43,7 +43,7 @@ async def unwind(engine: Engine, run: Run, writes: list[Step]) -> Run | None:
         if reason := _held_back(step, blockers) or await undo_step(engine, brief, step):
             reasons[step.id] = reason
             _block(step, blockers)
-    return await engine.journal.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
+    return await engine.write(lambda tx: _close(tx, tx.run(run.id), reasons), keep=True)
 
 
 def _held_back(step: Step, blockers: dict[str | None, str]) -> str | None:

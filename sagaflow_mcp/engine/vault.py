@@ -68,10 +68,14 @@ class Vault:
             if taken:
                 sealed = base64.b64encode(self.seal(encode(taken).encode())).decode()
                 text = stored.with_sealed(encode(value), sealed)
-        if inline or len(text) <= stored.INLINE_CHARACTERS_MAX:
+        return text if inline else self.fit(text, value)
+
+    def fit(self, text: str, masked: Any) -> str:
+        """Packed text as it is or, if it is large, as an excerpt that refers to a blob."""
+        if len(text) <= stored.INLINE_CHARACTERS_MAX:
             return text
         body = text.encode()
-        return stored.large(self.hash_bytes(body), body, value)
+        return stored.large(self.hash_bytes(body), body, masked)
 
     def unpack(self, text: str) -> Any:
         """The whole value, from text that is not a reference to a blob."""

@@ -91,11 +91,15 @@ def by_name(function: Function, names: Mapping[str, str]) -> ByName:
     """Turns a Python call's arguments into a tool call's. `names` maps parameters to argument names."""
     signature = inspect.signature(function)
     order = [name for name, one in signature.parameters.items() if one.kind is not one.KEYWORD_ONLY]
+    known = set(signature.parameters)
+    named_alike = all(names.get(name) == name for name in known)
 
     def convert(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip(order, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not given.keys() <= signature.parameters.keys():
+        if len(given) != len(args) + len(kwargs) or not known.issuperset(kwargs):
             signature.bind(*args, **kwargs)  # raises Python's own TypeError
+        elif named_alike:
+            return given
         return {names[name]: value for name, value in given.items() if name in names}
 
     return convert
@@ -113,9 +117,9 @@ class _Noticed(functools.partial[Any]):
 def guard(function: Function, action: Action, convert: ByName) -> Function:
     """The function as it is called from Python: a step in a saga's body, and elsewhere itself."""
 
-    async def as_step(place: Place, given: dict[str, Any]) -> Any:
+    def as_step(place: Place, given: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         arguments, _ = calls.prepare(place.body.engine, action, given)
-        return await place.body.step(action, arguments, place.prefix)
+        return place.body.step(action, arguments, place.prefix)
 
     def approval(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, None] | None:
         here = current.frame.get()

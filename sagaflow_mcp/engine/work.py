@@ -34,9 +34,9 @@ class State:
 class Work:
     def __init__(self, engine: Engine, action: Action, arguments: Arguments, tenant: str, actor: str) -> None:
         self.engine, self.action, self.arguments = engine, action, arguments
-        self.context = current.StepContext(args=arguments.values, tenant=tenant, actor=actor, context=engine.context())
+        self.context = current.StepContext(arguments.values, tenant, actor, engine.context())
         self.secrets = arguments.secrets = Secrets.of(arguments.secrets)
-        self.note_secrets(arguments.data)
+        self._harmless = self.note_secrets(arguments.data)
         self.before: State | None = None
         self.cannot_undo: str | None = None
         self.on_overdue: Callable[[], None] | None = None
@@ -62,9 +62,17 @@ class Work:
         context.run_id = step.run_id
         context.approved = step.detail_json is not None and "decision" in step.detail
 
-    def note_secrets(self, data: Any) -> None:
-        if data and (self.action.secret_fields or masking.may_hold_secret(encode(data))):
-            self.secrets.update(masking.find_secrets(data, self.action.secret_fields))
+    def note_secrets(self, data: Any) -> str | None:
+        """Returns the value's JSON if nothing in it even looks like a secret."""
+        if not self.action.secret_fields and not masking.may_hold_secret(text := encode(data)):
+            return text
+        self.secrets.update(masking.find_secrets(data, self.action.secret_fields))
+        return None
+
+    @property
+    def unmasked_arguments(self) -> str | None:
+        """The arguments' JSON, if they are known to need no masking."""
+        return None if self.secrets else self._harmless
 
     def set_before(self, state: State | None) -> None:
         self.before = state
@@ -83,6 +91,10 @@ class Work:
 
     def pack(self, data: Any) -> str:
         return self.engine.vault.pack(data, self.action.secret_fields, self.secrets)
+
+    def pack_arguments(self) -> str:
+        text, data = self.unmasked_arguments, self.arguments.data
+        return self.pack(data) if text is None else self.engine.vault.fit(text, data)
 
     def hide(self, text: str, length: int = _ERROR_CHARACTERS_MAX) -> str:
         return storable(clip(masking.mask_text(text, self.secrets), length))

@@ -32,6 +32,8 @@ _LOCK_WAIT_SECONDS = 0.2
 _FAULT_PAUSE_SECONDS = 0.25
 _COMPANY_WAIT_SECONDS = 0.001
 _INDEX_WAIT_SECONDS = 5.0
+# After this many commits made at once, the next waits its turn, so that the event loop gets one too.
+_AT_ONCE_IN_A_ROW = 16
 
 
 class _Write:
@@ -60,6 +62,7 @@ class Journal:
         self._boarding: list[_Write] | None = None  # a batch that is with the thread, and takes one more write
         self._boarded = threading.Condition()
         self._flushing = False
+        self._made_at_once = 0
         self._retry: asyncio.TimerHandle | None = None
         self._position = 0
         self._sync_seconds = 0.0
@@ -97,12 +100,13 @@ class Journal:
             self._thread = None
 
     def write(
-        self, function: Callable[[Transaction], T], *, sync: bool = True, keep: bool = False
+        self, function: Callable[[Transaction], T], *, sync: bool = True, keep: bool = False, at_once: bool = False
     ) -> asyncio.Future[T]:
         """Run a transaction; it goes ahead even if the caller stops waiting.
 
         Without `sync` it survives the death of the process, but not a power cut before the next synced
         commit. With `keep` a storage fault does not fail it: it is tried until it is written.
+        With `at_once` it does not wait a turn of the event loop for others to share its commit.
         """
         loop = self._loop
         if loop is None:
@@ -112,8 +116,12 @@ class Journal:
         if self._boarding is not None and self._board(write):
             return future
         self._waiting.append(write)
-        if not self._flushing:
+        if at_once and self._made_at_once < _AT_ONCE_IN_A_ROW:
+            self._made_at_once += 1
             self._flushing = True
+            self._flush()
+        elif not self._flushing:
+            self._made_at_once, self._flushing = 0, True
             loop.call_soon(self._flush)
         return future
 
@@ -177,7 +185,7 @@ class Journal:
         if not self._waiting:
             return
         batch, self._waiting = self._waiting, []
-        sync = any(write.sync for write in batch)
+        sync = True in [write.sync for write in batch]
         if self.shared is None and (self._thread is None or not sync or self._sync_seconds < QUICK_COMMIT_SECONDS):
             outcome = self._try_commit(batch, sync, 0.0)
             if self._thread is None or not isinstance(outcome, Busy):

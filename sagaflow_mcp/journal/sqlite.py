@@ -22,6 +22,9 @@ from sagaflow_mcp.model.errors import JournalError
 T = TypeVar("T")
 
 _WAL_BYTES_KEPT = 16 * 1024 * 1024
+# A commit writes a few small rows, each on a page of its own. Smaller pages still would slow large values.
+_PAGE_BYTES = 2048
+_WAL_PAGES = 4000
 _ADVICE: dict[int, str] = {
     sqlite3.SQLITE_FULL: "cannot be written: the disk is full. Free some space",
     sqlite3.SQLITE_READONLY: "is read-only. Give this user write access to the file and its folder",
@@ -50,15 +53,17 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _when_unlocked(action: Callable[[], T], wait: float) -> T:
+def _when_unlocked(action: Callable[[T], object], argument: T, wait: float) -> None:
     """SQLite's own busy handler sleeps up to 100 ms at a time, which starves a process among many."""
-    deadline = time.monotonic() + wait
+    deadline = None
     while True:
         try:
-            return action()
+            action(argument)
+            return
         except sqlite3.OperationalError as error:
             if _code(error) != sqlite3.SQLITE_BUSY:
                 raise
+            deadline = deadline or time.monotonic() + wait
             if time.monotonic() >= deadline:
                 raise Busy from error
         time.sleep(0.0005)
@@ -117,7 +122,7 @@ class SqliteDriver:
             self.place, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=512
         )
         try:
-            _when_unlocked(lambda: self._prepare(writer), wait)
+            _when_unlocked(self._prepare, writer, wait)
             self._file = self.path.stat() if self.path else None
         except BaseException:
             writer.close()
@@ -148,7 +153,9 @@ class SqliteDriver:
         scripts = schema.migrations(self._prefix)
         # Look before changing anything: the file may be somebody else's.
         version = self._version(writer, len(scripts))
+        writer.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # it changes only a database that is still empty
         writer.execute("PRAGMA journal_mode = WAL").fetchall()
+        writer.execute(f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}").fetchall()
         writer.execute("PRAGMA synchronous = FULL")
         writer.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
         writer.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}").fetchall()
@@ -205,12 +212,13 @@ class SqliteDriver:
         if sync:
             self._require_same_file()
         if sync != self._syncing:
-            _when_unlocked(lambda: execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}"), wait)
+            _when_unlocked(execute, "PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL", wait)
             self._syncing = sync
-        _when_unlocked(lambda: execute("BEGIN IMMEDIATE"), wait)
-        if self._prefix == schema.DEFAULT_PREFIX:
-            return execute
-        return lambda sql, params: execute(self._rename(sql), params)
+        _when_unlocked(execute, "BEGIN IMMEDIATE", wait)
+        return execute if self._prefix == schema.DEFAULT_PREFIX else self._execute_renamed
+
+    def _execute_renamed(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
+        return self._connection().execute(self._rename(sql), params)
 
     def _require_same_file(self) -> None:
         """SQLite would go on writing to a deleted file, and nobody could ever read those records."""

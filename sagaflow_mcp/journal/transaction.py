@@ -31,6 +31,7 @@ class Cursor(Protocol):
 
 
 Execute = Callable[[str, Sequence[Any]], Cursor]
+Statement = tuple[str, Sequence[Any]]
 
 
 class Stale(Exception):
@@ -79,10 +80,17 @@ def _update(table: str, columns: tuple[str, ...], guard: str) -> str:
     return f"UPDATE {table} SET {', '.join(f'{name} = ?' for name in columns)} WHERE {guard}"
 
 
+def _inserter(table: str, columns: Sequence[str], first_unset: str) -> Callable[[tuple[Any, ...]], Statement]:
+    """A new row is mostly null from `first_unset` on, and sqlite3 is slower to bind a null than any value."""
+    cut = columns.index(first_unset)
+    whole, leading, nulls = insert_into(table, columns), insert_into(table, columns[:cut]), (None,) * len(columns[cut:])
+    return lambda row: (leading, row[:cut]) if row[cut:] == nulls else (whole, row)
+
+
 _STEP_GUARD = "position = ? AND status = ? AND coalesce(owner, '') = ?"
 _RUN_GUARD = "id = ? AND status = ? AND phase = ?"
-_ADD_STEP = insert_into("saga_step", Step._fields)
-_ADD_RUN = insert_into("saga_run", Run._fields)
+_add_step = _inserter("saga_step", Step._fields, "began")
+_add_run = _inserter("saga_run", Run._fields, "wake_at")
 _ADD_EVENT = insert_into("saga_outbox", Event._fields, "ON CONFLICT DO NOTHING")
 _TAKE_TURN = insert_into("saga_turn", Turn._fields, "ON CONFLICT DO NOTHING")
 _PUT_KEY = _replace_into("saga_key", Key._fields)
@@ -101,6 +109,7 @@ class Transaction:
         self.writes = 0
         self.moved: list[Step | Run] = []  # every row whose status changed, for observers
         self._position_checked = False
+        self._latest_write: tuple[str, ...] = ()
         self._settings: dict[str, str | None] = {}
 
     def read(self, query: Query[T]) -> T:
@@ -149,7 +158,7 @@ class Transaction:
         return self.read(queries.last_position())
 
     def add_run(self, run: Run) -> None:
-        self.put(_ADD_RUN, run)
+        self.put(*_add_run(run))
         self.moved.append(run)
 
     def update_run(self, run: Run, **changes: Unpack[RunChanges]) -> Run:
@@ -165,9 +174,10 @@ class Transaction:
         self.put("DELETE FROM saga_run WHERE id = ?", (run_id,))
 
     def add_step(self, step: Step) -> Step:
-        """Append a step, whatever position it was given."""
-        step = Step._make((self.next_position(), *step[1:]))
-        self.put(_ADD_STEP, step)
+        """Append a step. Its position is 0, or one that this transaction has just given out."""
+        if not step.position:
+            step = Step._make((self.next_position(), *step[1:]))
+        self.put(*_add_step(step))
         self.keep_blobs(step.id, step.args, step.state_before)
         self.moved.append(step)
         return step
@@ -188,7 +198,7 @@ class Transaction:
         return moved
 
     def keep_blobs(self, user_id: str, *texts: object) -> None:
-        for text in texts:
+        for text in texts if Large in map(type, texts) else ():
             if type(text) is Large:
                 self.add_blob(text.hash, text.body, user_id)
 
@@ -202,8 +212,12 @@ class Transaction:
     def put_key(self, key: Key) -> None:
         self.put(_PUT_KEY, key)
 
-    def note_write(self, step: Step) -> None:
-        self.put(_PUT_LAST_WRITE, (step.server, step.tenant, "", step.id))
+    def note_write(self, step: Step, *, by_id: bool = True) -> None:
+        """No call is ever a repeat of a step in a saga's body. Without its id, the row seldom has to change."""
+        latest = (step.server, step.tenant, "", step.id if by_id else "")
+        if latest != self._latest_write:
+            self._latest_write = latest
+            self.put(_PUT_LAST_WRITE, latest)
         if step.resource:
             self.put(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, step.id))
 

@@ -1,9 +1,8 @@
 """The journal's rows, and the status changes that each may make."""
 
-import json
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Unpack, cast, get_args
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Unpack, get_args
 
-from sagaflow_mcp.model.values import encode
+from sagaflow_mcp.model.values import decode, encode
 
 DEFAULT_TENANT = "default"
 
@@ -164,7 +163,7 @@ class Step(NamedTuple):
 
     @property
     def detail(self) -> StepDetail:
-        return cast(StepDetail, json.loads(self.detail_json)) if self.detail_json else {}
+        return decode(self.detail_json) if self.detail_json else {}
 
     def detail_with(self, **changes: Unpack[StepDetail]) -> str:
         return encode({**self.detail, **changes})
@@ -180,8 +179,7 @@ class Step(NamedTuple):
 
     @property
     def undo_in_doubt(self) -> bool:
-        trouble = self.detail.get("undo", {}).get("trouble")
-        return self.status == "undo_failed" and trouble in ("unknown", "interrupted")
+        return self.status == "undo_failed" and self.detail.get("undo", {}).get("trouble") in ("unknown", "interrupted")
 
     @property
     def start_order(self) -> tuple[int, int]:
@@ -210,7 +208,7 @@ class Run(NamedTuple):
 
     @property
     def detail(self) -> RunDetail:
-        return cast(RunDetail, json.loads(self.detail_json)) if self.detail_json else {}
+        return decode(self.detail_json) if self.detail_json else {}
 
     def detail_with(self, **changes: Unpack[RunDetail]) -> str:
         return encode({**self.detail, **changes})
@@ -238,7 +236,7 @@ class Event(NamedTuple):
 
     @property
     def data(self) -> Any:
-        return json.loads(self.data_json)
+        return decode(self.data_json)
 
 
 class Owner(NamedTuple):

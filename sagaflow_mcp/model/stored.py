@@ -4,10 +4,9 @@ The last line is always masked JSON. A line before it is either `!` and the encr
 or `@` and the hash of a blob that holds the whole stored text, the JSON then being an excerpt.
 """
 
-import json
 from typing import Any
 
-from sagaflow_mcp.model.values import encode, shorten
+from sagaflow_mcp.model.values import decode, encode, shorten
 
 INLINE_CHARACTERS_MAX = 4096
 _EXCERPT_CHARACTERS = 400
@@ -45,4 +44,4 @@ def sealed_of(text: str) -> str | None:
 
 def excerpt(text: str | None) -> Any:
     """The masked value, cut short if it is large."""
-    return None if text is None else json.loads(text.rpartition("\n")[2])
+    return None if text is None else decode(text.rpartition("\n")[2])

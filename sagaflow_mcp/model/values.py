@@ -1,12 +1,38 @@
 """JSON values: encoding, comparing, measuring and shortening."""
 
 import json
+import sys
+from _json import encode_basestring_ascii, make_encoder
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-# ASCII only, so that NULs and lone surrogates survive in any database.
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_encode_sorted = json.JSONEncoder(separators=(",", ":"), check_circular=False, sort_keys=True).encode
+SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def _encoder(*, sort_keys: bool) -> Callable[[Any], str]:
+    """The standard library's encoder, made once: `json.dumps` spends more on making it than on a small value.
+
+    ASCII only, so that NULs and lone surrogates survive in any database.
+    """
+    refuse = json.JSONEncoder().default
+    chunks = make_encoder(None, refuse, encode_basestring_ascii, None, ":", ",", sort_keys, False, True)
+    return lambda value: "".join(chunks(value, 0))
+
+
+encode = _encoder(sort_keys=False)
+_encode_sorted = _encoder(sort_keys=True)
+_decode = json.JSONDecoder().raw_decode
+
+
+def decode(text: str) -> Any:
+    """The value that `encode` made a text of."""
+    return _decode(text)[0]
+
+
+def is_flat(value: dict[Any, Any]) -> bool:
+    """Whether every item is a JSON scalar, as in most arguments, so that there is nothing to walk."""
+    return SCALARS.issuperset(map(type, value.values()))
 
 
 def canonical(value: Any) -> str:
@@ -27,6 +53,9 @@ def _whole_numbers(value: Any) -> Any:
 
 def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
     """Which limit the value breaks, if any. Stops at the first, and never recurses."""
+    # No scalar takes more than four times its memory as JSON.
+    if type(value) is dict and is_flat(value) and 4 * sum(map(sys.getsizeof, (*value, *value.values()))) < max_bytes:
+        return None
     size = 0
     level = [value]
     for _ in range(max_depth + 1):

@@ -22,7 +22,7 @@ from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, revive, to_json
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import NeedsInput, Refused, SagaFlowError, UsageError
-from sagaflow_mcp.model.values import clip
+from sagaflow_mcp.model.values import SCALARS, clip, is_flat
 
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"
@@ -53,9 +53,12 @@ class FunctionTool:
         self._fields = {field.alias or name: field for name, field in self._model.model_fields.items()}
         self.parameters = list(tool._to_keywords(dict.fromkeys(self._fields)))
         self.names = dict(zip(self.parameters, self._fields, strict=True))
+        self._has_aliases = list(self._model.model_fields) != list(self._fields)
+        self._may_be_json_text = [name for name, field in self._fields.items() if field.annotation is not str]
         schema = repr(self._model.__pydantic_core_schema__)
         self._identity_differs = "default_factory" in schema or "'decimal'" in schema
         self._call = as_async(tool.fn)
+        self._takes_extras = bool(tool.context_kwarg or tool.resolved_params)
         if kind != "read" and (inspect.isgeneratorfunction(tool.fn) or inspect.isasyncgenfunction(tool.fn)):
             raise UsageError(f"{tool.name} is a generator, so calling it would do nothing. Use return, not yield.")
         if kind != "read" and (clash := {"saga_run_id", "saga_repeat_of"} & self._fields.keys()):
@@ -82,13 +85,13 @@ class FunctionTool:
         secrets: set[str] = set()
         validated = self._validate(given)
         try:
-            data = to_json(validated, secrets)
+            data = dict(validated) if is_flat(validated) else to_json(validated, secrets)
         except Exception as error:
             raise SagaFlowError(
                 "invalid_arguments",
                 f"{self.tool.name} did not run: an argument is not JSON ({type(error).__name__}).",
             ) from None
-        values = {parameter: validated[name] for parameter, name in self.names.items()}
+        values = {one: validated[name] for one, name in self.names.items()} if self._has_aliases else validated
         arguments = Arguments(values, data, secrets=secrets)
         if self.action.kind == "read":
             return arguments
@@ -102,8 +105,13 @@ class FunctionTool:
         return arguments
 
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """As the SDK's `validate_arguments`, without looking the model's fields up again for each call."""
         try:
-            return self.tool.fn_metadata.validate_arguments(revive(given))
+            data = revive(given)
+            if str in map(type, map(data.get, self._may_be_json_text)):  # some clients send a list as its JSON
+                data = self.tool.fn_metadata.pre_parse_json(data)
+            model = self._model.__pydantic_validator__.validate_python(data)
+            return dict(model.model_dump_one_level() if self._has_aliases else vars(model))
         except ValidationError as error:
             # Some clients send null for what they mean to leave out.
             nulls = [one["loc"] for one in error.errors() if one["input"] is None and one["loc"]]
@@ -135,8 +143,6 @@ class FunctionTool:
         return resolved if isinstance(resolved, InputRequiredResult) else extras | resolved
 
     async def _injected_with_no_client(self, arguments: Arguments) -> dict[str, Any]:
-        if not (self.tool.context_kwarg or self.tool.resolved_params):
-            return {}
         try:
             extras = await self.injected(arguments, self._idle_context())
         except Exception as error:
@@ -148,7 +154,7 @@ class FunctionTool:
     async def _run(self, arguments: Arguments) -> Any:
         extras = arguments.request
         if extras is None:
-            extras = await self._injected_with_no_client(arguments)
+            extras = await self._injected_with_no_client(arguments) if self._takes_extras else {}
         action, values = self.action, arguments.values
         if action.retry or action.retry_safe or action.state or action.check:
             values = copy.deepcopy(values)  # they are needed again, whatever the tool does to them
@@ -231,6 +237,8 @@ class _Results(TypedCodec):
         self._tool = tool
 
     def dump(self, value: Any, secrets: set[str]) -> Any:
+        if type(value) in SCALARS:
+            return value
         if any(_is_content(item.__class__) for item in (value if isinstance(value, list | tuple) else [value])):
             reply = self._tool.fn_metadata.convert_result(value)
             return {_REPLY: reply.model_dump(mode="json", by_alias=True, exclude_none=True)}
@@ -238,6 +246,6 @@ class _Results(TypedCodec):
         return {_LITERAL: data} if isinstance(data, dict) and (_REPLY in data or _LITERAL in data) else data
 
     def load(self, data: Any) -> Any:
-        if isinstance(data, dict) and _REPLY in data:
-            return CallToolResult.model_validate(data[_REPLY])
-        return super().load(data.get(_LITERAL, data) if isinstance(data, dict) else data)
+        if not isinstance(data, dict):
+            return super().load(data)
+        return CallToolResult.model_validate(data[_REPLY]) if _REPLY in data else super().load(data.get(_LITERAL, data))

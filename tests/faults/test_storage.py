@@ -137,9 +137,10 @@ async def test_a_damaged_journal(path, damage):
 async def test_damage_that_shows_only_when_a_table_is_used(path, table):
     await use(path)
     [(page,)] = run_sql(path, f"SELECT rootpage FROM sqlite_master WHERE name = '{table}'")
+    [(page_size,)] = run_sql(path, "PRAGMA page_size")
     with path.open("r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(b"\xff" * 4096)
+        file.seek((page - 1) * page_size)
+        file.write(b"\xff" * page_size)
     desk = Desk(path)
     async with desk.flow:
         with pytest.raises(SagaFlowError, match=r"not_recorded.*is damaged"):

@@ -93,7 +93,7 @@ _BY_FILE = {
         ("an unsure turn is given up", "if locked:  # a commit", "if False:  # a commit"),
     ],
     "engine/body.py": [
-        ("a saga step's intent is synced", "journal.write(add)", "journal.write(add, sync=False)"),
+        ("a saga step's intent is synced", "engine.write(add)", "engine.write(add, sync=False)"),
         ("a stopped saga takes no step", "            self.require_forward(tx)\n", ""),
     ],
     "engine/agent_sagas.py": [
