@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 
+from sagaflow_mcp.model import typed_json
 from sagaflow_mcp.model.display import visible
+from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 if TYPE_CHECKING:
     from sagaflow_mcp.engine.core import Engine
@@ -77,14 +79,11 @@ def insist(question: str) -> None:
         fail("Nothing was changed.")
 
 
-def parse_json(text: str, what: str) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a JSON value")
-
+def parse_json(text: str, what: str, parse: Callable[[str, str], Any] = typed_json.parse) -> Any:
     try:
-        return json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError) as error:
-        fail(f"{what} is not JSON: {error}. Nothing was changed.", BAD_USAGE)
+        return parse(text, what)
+    except SagaFlowError as error:
+        fail(error.message, BAD_USAGE)
 
 
 def with_engine(journal: str | None, work: Callable[["Engine"], Awaitable[T]], *, create: bool = False) -> T:
@@ -94,7 +93,6 @@ def with_engine(journal: str | None, work: Callable[["Engine"], Awaitable[T]], *
     from sagaflow_mcp.engine.core import Config, Engine
     from sagaflow_mcp.journal.location import driver_for
     from sagaflow_mcp.journal.sqlite import SqliteDriver
-    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
     async def run() -> T:
         driver = driver_for(journal)

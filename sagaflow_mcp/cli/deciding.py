@@ -5,18 +5,18 @@ import difflib
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import typer
 
 from sagaflow_mcp.cli import finding, printing, reading
 from sagaflow_mcp.cli.clients.files import configured_variables
 from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, QUEUED, confirm, fail, has_terminal, insist, parse_json, say
-from sagaflow_mcp.engine import decisions, history
+from sagaflow_mcp.engine import as_shown, decisions, history
 from sagaflow_mcp.engine.core import Engine, os_user
 from sagaflow_mcp.engine.launching import Launcher, Mismatch, NotCarriedOut
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.model import display, views
+from sagaflow_mcp.model import display, typed_json, views
 from sagaflow_mcp.model.records import Report, Run, Step
 
 _TRAIL_STEPS = 15
@@ -44,9 +44,9 @@ async def launcher(engine: Engine, force: bool) -> AsyncIterator[Launcher]:
 
 
 def remedy(error: NotCarriedOut) -> str:
-    tied = error.run.kind == "undo" and error.mismatch is not None and error.mismatch.only_missing
-    forcing = "" if tied else ", or add --force"
-    return f" Set the variables as they were and ask again{forcing}." if error.mismatch else ""
+    if error.mismatch is None:
+        return ""
+    return f" Set the variables as they were and ask again{', or add --force' * error.mismatch.may_agree}."
 
 
 def why_waiting(error: NotCarriedOut) -> str:
@@ -74,13 +74,13 @@ async def _present(engine: Engine, step: Step) -> tuple[dict[str, Any], Run]:
     return view, run
 
 
-def _refuse(step: Step, verb: str) -> None:
+def _refuse(step: Step, verb: str) -> NoReturn:
     by = f" (decided by {step.detail['decision']['by']})" if "decision" in step.detail else ""
     fail(f"Step {step.id} is {step.status}{by}, so there is nothing to {verb}.")
 
 
 def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], in_editor: bool) -> dict[str, Any]:
-    arguments = dict(shown) if whole is None else _as_arguments(whole, "--args")
+    arguments = dict(shown) if whole is None else parse_json(whole, "--args", typed_json.parse_object)
     for setting in settings:
         name, equals, text = setting.partition("=")
         if not (equals and name):
@@ -100,7 +100,7 @@ def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], i
             saved = click.edit(json.dumps(arguments, indent=2), extension=".json", require_save=False)
         except click.ClickException as error:
             fail(f"{error.message}. Nothing was changed.")
-        arguments = _as_arguments(saved or "", "What you saved")
+        arguments = parse_json(saved or "", "What you saved", typed_json.parse_object)
     return arguments
 
 
@@ -114,13 +114,6 @@ def _value(name: str, text: str, old: Any) -> Any:
         except (ValueError, RecursionError):
             return text
     return parse_json(text, f"The value of {name}")
-
-
-def _as_arguments(text: str, what: str) -> dict[str, Any]:
-    arguments = parse_json(text, what)
-    if not isinstance(arguments, dict):
-        fail(f"{what} must be a JSON object of arguments. Nothing was changed.", BAD_USAGE)
-    return arguments
 
 
 async def approve(
@@ -156,7 +149,7 @@ async def approve(
     except NotCarriedOut as error:
         waiting = error
     step = await engine.step(step.id)
-    if waiting and step.status == "approved":
+    if waiting and step.status in ("approved", "started"):
         fail(why_waiting(waiting), QUEUED)
     if (result := await engine.masked_value(step.result)) is not None:
         printing.section("Result", display.value_lines(views.plain_result(result)), printing.VALUE_LINES_MAX)
@@ -232,8 +225,7 @@ async def resolve(
     if not applied:
         say("It can then be tried again. If it did happen, it would happen twice.", "yellow")
     insist(f"Record that {subject} {'DID' if applied else 'did NOT'} happen?")
-    if await engine.step(step.id) != step:
-        fail(f"Step {step.id} changed while you were deciding. Nothing was changed: look again.")
+    await as_shown.require(engine, step.id, as_shown.version(step))
     step = await decisions.resolve(engine, step.id, applied=applied, by=os_user(), result=value, reason=reason)
     say(f"Recorded: step {step.id} is {step.status}.")
     run = await engine.run(step.run_id)
@@ -244,11 +236,11 @@ async def resolve(
 async def cancel(engine: Engine, given: str, force: bool) -> None:
     row = await finding.find(engine, given)
     run = row if isinstance(row, Run) else await engine.run(row.run_id)
-    if run.goes_forward:
+    if may_stop := run.goes_forward and run.kind != "undo":
         printing.run(await history.show(engine, run))
         say()
         insist("Stop this run and undo what it has done?")
-    if not await decisions.cancel(engine, run.id):
+    if not (may_stop and await decisions.cancel(engine, run.id)):
         fail(f"Run {run.id} is not going forward, so it cannot be cancelled. sagaflow-mcp undo takes back its work.")
     await _report_unwinding(engine, run.id, force)
 
@@ -265,6 +257,7 @@ async def dismiss(engine: Engine, given: str, force: bool) -> None:
     elif isinstance(row, Step) and row.status == "undo_failed" and not row.undo_in_doubt:
         await _present(engine, row)
         insist("Give up on undoing it, and take it off the list?")
+        await as_shown.require(engine, row.id, as_shown.version(row))
         await decisions.resolve(engine, row.id, applied=False, by=os_user())
     else:
         fail(f"{row.id} is neither a flagged run nor an undo that was refused or met a conflict.")

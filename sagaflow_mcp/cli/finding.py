@@ -1,19 +1,15 @@
 """Finding the rows that a person names: by the start of an id, or by filters."""
 
-from collections.abc import AsyncIterator
-from dataclasses import replace
-
 from sagaflow_mcp.engine import history
 from sagaflow_mcp.engine.core import Engine, not_found
+from sagaflow_mcp.engine.selecting import every_step as every_step
 from sagaflow_mcp.journal import names, queries
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import Run, Step, StepStatus
-from sagaflow_mcp.model.search import Search
 
 _PREFIX_CHARACTERS_MIN = 4
 _CANDIDATES_SHOWN = 5
 _NAMES_SHOWN = 30
-_PAGE_STEPS = 500
 
 
 async def find(engine: Engine, given: str) -> Step | Run:
@@ -56,13 +52,3 @@ async def require_known(engine: Engine, kind: names.Filter, given: str | None) -
         listed = ", ".join(sorted(known, key=lambda name: (given not in name, name))[:_NAMES_SHOWN]) or "none"
         more = ", …" * (len(known) > _NAMES_SHOWN)
         raise SagaFlowError("invalid_arguments", f"this journal has no {kind} {given!r}. It has: {listed}{more}.")
-
-
-async def every_step(engine: Engine, search: Search) -> AsyncIterator[Step]:
-    """All the steps that match, newest first, whatever the search's limit."""
-    await history.bring_up_to_date(engine)
-    search = replace(search, limit=_PAGE_STEPS)
-    while steps := await engine.journal.search(search):
-        for step in steps:
-            yield step
-        search = replace(search, below=steps[-1].position)

@@ -8,55 +8,33 @@ import typer
 
 from sagaflow_mcp.cli import deciding, finding, printing
 from sagaflow_mcp.cli.common import NOT_DONE, QUEUED, fail, insist, print_json, say
+from sagaflow_mcp.engine import selecting
 from sagaflow_mcp.engine.core import Engine, os_user
 from sagaflow_mcp.engine.launching import Launcher, Tick
-from sagaflow_mcp.engine.undo_requests import UNDO_TOOL, Request, UndoReport
-from sagaflow_mcp.journal import queries
+from sagaflow_mcp.engine.undo_requests import Request, UndoReport
 from sagaflow_mcp.model import views
-from sagaflow_mcp.model.records import PENDING, Run, Step
 from sagaflow_mcp.model.search import Search
-
-_IDS_PER_QUERY = 500
-
-
-def _is_live(step: Step) -> bool:
-    return (step.stands and step.tool != UNDO_TOOL) or (step.is_write and step.status in PENDING)
 
 
 async def ids_matching(engine: Engine, search: Search) -> list[str]:
-    """The standing and proposed writes that match. An open saga that matches throughout is named whole, to stop it."""
-    by_run: dict[str, list[str]] = {}
-    async for step in finding.every_step(engine, search):
-        if _is_live(step):
-            by_run.setdefault(step.run_id, []).append(step.id)
-    if not by_run:
+    if not (ids := await selecting.to_undo(engine, search)):
         for kind in ("server", "tool", "actor", "tenant"):
             await finding.require_known(engine, kind, getattr(search, kind))
-    ids = []
-    for run_id, step_ids in by_run.items():
-        whole = (await engine.run(run_id)).is_open and len(step_ids) == sum(
-            map(_is_live, await engine.journal.read(queries.steps_of(run_id)))
-        )
-        ids += [run_id] if whole else step_ids
     return ids
-
-
-async def _steps(engine: Engine, ids: Sequence[str]) -> list[Step]:
-    chunks = [ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY)]
-    steps = [step for chunk in chunks for step in await engine.journal.read(queries.steps(chunk))]
-    return sorted(steps, key=lambda step: step.start_order, reverse=True)
 
 
 async def _list(engine: Engine, title: str, ids: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:
     if not ids:
         return
     say(f"{title} ({len(ids):,})", bold=True)
-    steps = await _steps(engine, ids)
+    found = await selecting.steps_by_id(engine, ids)
+    steps = sorted(found.values(), key=lambda step: step.start_order, reverse=True)
     if reasons is None:
         printing.steps_table(steps)
-    for step in steps if reasons else ():
-        printing.table(("", "", ""), [(step.id, step.tool, views.summary(step))], headed=False)
-        say(f"    {(reasons or {})[step.id]}", "yellow")
+    else:
+        for step in steps:
+            printing.table(("", "", ""), [(step.id, step.tool, views.summary(step))], headed=False)
+            say(f"    {reasons[step.id]}", "yellow")
     say()
 
 
@@ -74,11 +52,8 @@ async def _progress(engine: Engine, ids: Sequence[str]) -> AsyncIterator[Tick | 
 
         async def tick() -> None:
             # Steps go in order, so only the front of the queue needs a look.
-            ended = {
-                step.id
-                for step in await _steps(engine, waiting[:_IDS_PER_QUERY])
-                if step.status in ("undone", "undo_failed")
-            }
+            front = await selecting.steps_by_id(engine, waiting[: selecting.STEPS_PER_QUERY])
+            ended = {step.id for step in front.values() if step.status in ("undone", "undo_failed")}
             waiting[:] = [step_id for step_id in waiting if step_id not in ended]
             bar.update(len(ended))
 
@@ -111,8 +86,7 @@ async def undo(engine: Engine, ids: list[str], *, preview: bool, force: bool, as
             print_json({**report, "unchecked": unchecked})
             raise typer.Exit(NOT_DONE if waiting else 0)
         planned, unchecked_ids = await _preview(engine, servers, request)
-        rows = [await finding.find(engine, row_id) for row_id in ids if "-" not in row_id]
-        sagas = [row.id for row in rows if isinstance(row, Run) and row.is_open and row.kind != "call"]
+        sagas = [run.id for run in await selecting.open_sagas(engine, ids)]
         if sagas:
             say(f"This also stops {printing.count(len(sagas), 'open saga')}: {', '.join(sagas)}", "yellow")
         count = len(planned["undone"]) + len(planned.get("withdrawn", ())) + len(unchecked_ids)

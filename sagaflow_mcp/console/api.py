@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
@@ -10,11 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
-from sagaflow_mcp.console import desk, requests
+from sagaflow_mcp.console import requests
 from sagaflow_mcp.console.access import Access, bearer
+from sagaflow_mcp.console.desk import JOURNAL_AWAY, Desk
 from sagaflow_mcp.engine import decisions, history, undo_requests
 from sagaflow_mcp.engine.core import Engine
-from sagaflow_mcp.model import views
+from sagaflow_mcp.model import typed_json, views
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.identity import Identity
 from sagaflow_mcp.model.records import Step
@@ -40,6 +41,7 @@ class _Rejection(_Body):
 
 class _Resolution(_Body):
     applied: bool
+    status: Literal["unknown", "undo_failed", "completed"] | None = None  # as the caller saw it
     result: Any = None
     reason: str | None = None
 
@@ -55,7 +57,7 @@ B = TypeVar("B", bound=_Body)
 
 class Api:
     def __init__(self, engine: Engine, access: Access) -> None:
-        self.engine, self.access = engine, access
+        self.engine, self.desk, self.access = engine, Desk(engine), access
 
     def mount(self, path: str) -> Mount:
         table = [
@@ -87,7 +89,7 @@ class Api:
     async def _body(self, request: Request, model: type[B]) -> B:
         text = await requests.body_of(request, 2 * self.engine.limits.argument_bytes)
         try:
-            return model.model_validate(requests.parse_object(text or b"{}", "the body"))
+            return model.model_validate(typed_json.parse_object(text or b"{}", "the body"))
         except ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:5])
             raise SagaFlowError("invalid_arguments", f"{problems}. Nothing was changed.") from None
@@ -132,6 +134,10 @@ class Api:
 
     async def resolve(self, request: Request, who: Identity) -> Answer:
         body = await self._body(request, _Resolution)
+        row = await history.find(self.engine, request.path_params["id"], who.tenant)
+        # Of a failed undo, `applied` says that the step is undone, which a late answer about the step does not mean.
+        if body.status not in (None, row.status) or (row.status == "undo_failed" and body.result is not None):
+            raise SagaFlowError("run_closed", f"step {row.id} is {row.status} now. Nothing was changed: look again.")
         step = await decisions.resolve(
             self.engine,
             request.path_params["id"],
@@ -144,12 +150,12 @@ class Api:
         return await self._outcome(step)
 
     async def _outcome(self, step: Step) -> Answer:
-        waiting = await desk.carry_out(self.engine, step)
+        waiting = await self.desk.carry_out(step)
         try:
             step = await self.engine.step(step.id)
             view = await history.show(self.engine, step)
         except JournalError:
-            view, waiting = views.listed(step), desk.JOURNAL_AWAY
+            view, waiting = views.listed(step), JOURNAL_AWAY
         if waiting:
             return {**view, "waiting": [waiting.why]}, 202
         return view, 202 if step.status in ("approved", "started") else 200
@@ -159,10 +165,10 @@ class Api:
         try:
             return await self.show(request, who)
         except JournalError:
-            return {"run_id": request.path_params["id"], "waiting": [desk.JOURNAL_AWAY.why]}, 202
+            return {"run_id": request.path_params["id"], "waiting": [JOURNAL_AWAY.why]}, 202
 
     async def undo(self, request: Request, who: Identity) -> Answer:
         body = await self._body(request, _Undo)
         asked = undo_requests.Request(tenant=who.tenant, by=who.actor, **body.model_dump())
-        report, waiting = await desk.undo(self.engine, asked)
+        report, waiting = await self.desk.undo(asked)
         return {**report, "waiting": [one.why for one in waiting]}, 202 if waiting else 200

@@ -6,21 +6,22 @@ from urllib.parse import urlencode
 from starlette.responses import Response
 from starlette.routing import Mount
 
-from sagaflow_mcp.console import desk, requests
+from sagaflow_mcp.console import requests
 from sagaflow_mcp.console.access import Access
+from sagaflow_mcp.console.desk import UNDO_STEPS_MAX, Desk, Waiting
 from sagaflow_mcp.console.site import Handler, Site, Visit
-from sagaflow_mcp.engine import decisions, file_states, history, undo_requests
+from sagaflow_mcp.engine import as_shown, decisions, file_states, history, selecting, undo_requests
 from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.launching import Variables
 from sagaflow_mcp.journal import queries
-from sagaflow_mcp.model import stored, views
+from sagaflow_mcp.model import stored, typed_json, views
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
-from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step, step_id
 
 _INBOX_CARDS = 20
 _PREVIEW_CHARACTERS = 3000
 _EARLIER_STEPS = 5
 _TRAIL_STEPS = 200
-_IDS_PER_QUERY = 500
 
 
 class Card(NamedTuple):
@@ -33,12 +34,16 @@ class Card(NamedTuple):
     changes: dict[str, tuple[Any, Any]]  # "made" by the step, and "since" by someone else
     whole: bool
 
+    @property
+    def version(self) -> str:
+        return as_shown.version(self.step)
+
 
 async def _card(engine: Engine, step: Step, *, in_inbox: bool = False) -> Card:
     run = await engine.run(step.run_id)
     seqs = range(max(0, step.seq - _EARLIER_STEPS), step.seq) if run.kind != "call" else ()
-    earlier = (await _steps(engine, [f"{run.id}-{seq}" for seq in seqs])).values()
-    led_here = sorted((one for one in earlier if one.kind != "saga"), key=lambda one: one.seq)
+    earlier = await selecting.steps_by_id(engine, [step_id(run.id, seq) for seq in seqs])
+    led_here = [one for one in earlier.values() if one.kind != "saga"]
     if in_inbox and not _fits_inbox(step):
         return Card(step, run, views.step_view(step, run), led_here, {}, whole=False)
     view = await history.show(engine, step)
@@ -56,11 +61,6 @@ def _fits_inbox(step: Step) -> bool:
     texts = [step.args, step.result, step.state_before, step.state_after, detail.get("undo", {}).get("found")]
     preview = detail["proposal"]["preview"] if "proposal" in detail else None
     return not any(text and stored.blob_of(text) for text in texts) and len(preview or "") <= _PREVIEW_CHARACTERS
-
-
-async def _steps(engine: Engine, ids: list[str]) -> dict[str, Step]:
-    chunks = (ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY))
-    return {step.id: step for chunk in chunks for step in await engine.journal.read(queries.steps(chunk))}
 
 
 def _offset(visit: Visit) -> int:
@@ -107,8 +107,7 @@ async def show(visit: Visit, *, status: int = 200, **context: Any) -> Response:
         context = {"draft": None, "waiting": None, **context}
         return await visit.page("step.html", status=status, watch=watch, card=await _card(engine, row), **context)
     steps = await engine.journal.read(queries.steps_of(row.id))
-    covered = await _steps(engine, ids := row.detail.get("steps", []))
-    steps += [covered[step_id] for step_id in ids if step_id in covered]
+    steps += (await selecting.steps_by_id(engine, row.detail.get("steps", []))).values()
     children = await engine.journal.read(queries.children_of(row.id))
     start = _offset(visit)
     shown = steps[start : start + _TRAIL_STEPS]
@@ -134,7 +133,7 @@ async def decide(visit: Visit) -> Response:
             raise
         return await show(visit, status=requests.status_of(error), notice=error.message, draft=visit.form)
     visit.recorded = True
-    if waiting := await desk.carry_out(visit.engine, step, visit.form.getlist("agreed")):
+    if waiting := await visit.desk.carry_out(step, visit.form.getlist("agreed")):
         return await show(visit, status=202, waiting=waiting)
     return visit.go_to(f"/?decided={step.id}" if visit.field("back") == "inbox" else f"/steps/{step.id}")
 
@@ -144,13 +143,14 @@ async def _record(visit: Visit, verb: str) -> Step:
     person: dict[str, Any] = {"by": visit.who.actor, "reason": visit.field("reason"), "tenant": visit.who.tenant}
     if verb == "approve" and digest:
         text = visit.form.get("arguments")
-        edited = None if text is None else requests.parse_object(text, "the arguments")
+        edited = None if text is None else typed_json.parse_object(text, "the arguments")
         return await decisions.approve(engine, visit.id, shown=digest, arguments=edited, **person)
     if verb == "reject":
         return await decisions.reject(engine, visit.id, shown=digest, **person)
-    if verb == "resolve" and visit.field("applied") in ("yes", "no"):
+    if verb == "resolve" and visit.field("applied") in ("yes", "no") and (shown := visit.field("shown")):
+        await as_shown.require(engine, visit.id, shown, visit.who.tenant)
         text = visit.field("result")
-        result = decisions.NO_RESULT if text is None else requests.parse_json(text, "the result")
+        result = decisions.NO_RESULT if text is None else typed_json.parse(text, "the result")
         return await decisions.resolve(
             engine, visit.id, applied=visit.field("applied") == "yes", result=result, **person
         )
@@ -168,19 +168,27 @@ async def undo(visit: Visit) -> Response:
     """A preview, unless the form is the one under a preview."""
     engine, who, ids = visit.engine, visit.who, visit.form.getlist("id")
     if since := visit.field("since"):
-        ids = await desk.live_since(engine, since, who.tenant)
+        search = history.search_for(engine, since=since, tenant=who.tenant)
+        ids = await selecting.to_undo(engine, search, UNDO_STEPS_MAX)
     agreed, preview, force = visit.form.getlist("agreed"), not visit.field("confirmed"), bool(visit.field("force"))
     request = undo_requests.Request(ids=ids, tenant=who.tenant, by=who.actor, preview=preview, force=force)
-    report, waiting = undo_requests.UndoReport(undone=[], standing=[]), list[desk.Waiting]()
+    report, waiting = undo_requests.UndoReport(undone=[], standing=[]), list[Waiting]()
     if ids:
-        report, waiting = await desk.undo(engine, request, agreed)
+        report, waiting = await visit.desk.undo(request, agreed)
         visit.recorded = not preview
     named = [*report["undone"], *report.get("withdrawn", ()), *(one["step_id"] for one in report["standing"])]
-    steps = await _steps(engine, named)
-    return await visit.page("undo.html", request=request, report=report, waiting=waiting, agreed=agreed, steps=steps)
+    return await visit.page(
+        "undo.html",
+        request=request,
+        report=report,
+        waiting=waiting,
+        agreed=agreed,
+        steps=await selecting.steps_by_id(engine, named),
+        sagas=await selecting.open_sagas(engine, ids) if preview else [],
+    )
 
 
-def mount(path: str, engine: Engine, access: Access) -> Mount:
+def mount(path: str, engine: Engine, access: Access, spare: Variables = tuple) -> Mount:
     table: list[tuple[str, str, Handler]] = [
         ("GET", "/", inbox),
         ("GET", "/timeline", timeline),
@@ -190,4 +198,4 @@ def mount(path: str, engine: Engine, access: Access) -> Mount:
         ("POST", "/runs/{id}/dismiss", dismiss),
         ("POST", "/undo", undo),
     ]
-    return Mount(path, routes=Site(engine, access).routes(table))
+    return Mount(path, routes=Site(Desk(engine, spare), access).routes(table))

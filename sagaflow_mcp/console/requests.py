@@ -1,6 +1,5 @@
 """Reading what a browser or a script sent, and the HTTP status of each coded error."""
 
-import json
 from typing import Any
 
 from starlette.datastructures import QueryParams
@@ -28,27 +27,6 @@ async def body_of(request: Request, max_bytes: int) -> bytes:
         if len(body) > max_bytes:
             raise SagaFlowError("too_large", f"the request is over the limit of {max_bytes:,} bytes.")
     return bytes(body)
-
-
-def parse_json(text: str | bytes, what: str) -> Any:
-    try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError) as error:
-        raise SagaFlowError("invalid_arguments", f"{what} must be JSON: {error}. Nothing was changed.") from None
-    return value
-
-
-def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
-    if not isinstance(value := parse_json(text, what), dict):
-        raise SagaFlowError("invalid_arguments", f"{what} must be a JSON object. Nothing was changed.")
-    return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("a name is given twice")
-    return fields
 
 
 def search_of(engine: Engine, who: Identity, params: QueryParams) -> Search:

@@ -14,8 +14,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from sagaflow_mcp.console import desk, rendering, requests
+from sagaflow_mcp.console import rendering, requests
 from sagaflow_mcp.console.access import Access, bearer, form_secret, same
+from sagaflow_mcp.console.desk import JOURNAL_AWAY, Desk
 from sagaflow_mcp.engine import history, intents
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
@@ -47,12 +48,16 @@ def _html(request: Request, template: str, status: int, /, **context: Any) -> Re
 class Visit:
     """One request by a signed-in approver."""
 
-    engine: Engine
+    desk: Desk
     request: Request
     who: Identity
     secret: str
     form: QueryParams
     recorded: bool = False  # its decision is in the journal, whatever fails afterwards
+
+    @property
+    def engine(self) -> Engine:
+        return self.desk.engine
 
     @property
     def id(self) -> str:
@@ -83,8 +88,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Site:
-    def __init__(self, engine: Engine, access: Access) -> None:
-        self.engine, self.access = engine, access
+    def __init__(self, desk: Desk, access: Access) -> None:
+        self.desk, self.access = desk, access
 
     def routes(self, table: list[tuple[str, str, Handler]]) -> list[Route]:
         endpoints: list[tuple[str, str, Endpoint]] = [("POST", "/sign-in", self._sign_in)]
@@ -114,16 +119,16 @@ class Site:
         token = bearer(request) or unquote(request.cookies.get(_COOKIE, ""))
         who, form = await self.access.approver(token), QueryParams()
         if request.method == "POST":
-            form = QueryParams(await requests.body_of(request, 4 * self.engine.limits.argument_bytes))
+            form = QueryParams(await requests.body_of(request, 4 * self.desk.engine.limits.argument_bytes))
             if not same(form.get("csrf", ""), form_secret(token)):
                 raise HTTPException(403, "This form did not come from this console, so nothing was done. Reload it.")
-        visit = Visit(self.engine, request, who, form_secret(token), form)
+        visit = Visit(self.desk, request, who, form_secret(token), form)
         try:
             return await act(visit)
         except JournalError:
             if not visit.recorded:
                 raise
-            return _html(request, "recorded.html", 202, why=desk.JOURNAL_AWAY.why)
+            return _html(request, "recorded.html", 202, why=JOURNAL_AWAY.why)
 
     async def _sign_in(self, request: Request) -> Response:
         form = QueryParams(await requests.body_of(request, _SIGN_IN_BYTES_MAX))

@@ -35,6 +35,7 @@ _LOOK_SECONDS = 0.05
 _SOON_SECONDS = 1.0
 # How long a live server under another target gets to show that it takes this work too.
 _NEIGHBOUR_SECONDS = 5.0
+_PREVIEW_SECONDS_PER_STEP = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Mismatch:
     differences: list[str]  # sentences that name variables, never their values
     only_missing: bool  # nothing differs, but some variables are not set here
     running: bool = False  # that server is live already
+    may_agree: bool = True  # a person's consent is enough to go on
 
 
 class NotCarriedOut(SagaFlowError):
@@ -110,6 +112,9 @@ class Launcher:
         steps = await engine.journal.read(queries.steps_of(run_id))
         try:
             return await self._see_through(run_id, tick)
+        except NotCarriedOut:
+            await takeover.reap(engine)  # a server may have come up, begun the work and died between two looks
+            raise
         finally:
             if (await engine.run(run_id)).target != meant.target:
                 await engine.journal.write(partial(_hand_back, meant, steps))
@@ -117,6 +122,7 @@ class Launcher:
     async def _see_through(self, run_id: str, tick: Tick | None) -> Run:
         engine = self.engine
         patience, neighbour = Patience(engine), Patience(engine, _NEIGHBOUR_SECONDS)
+        progress = _Progress(engine)
         while True:
             await takeover.reap(engine)
             run = await engine.run(run_id)
@@ -126,14 +132,18 @@ class Launcher:
                 return run
             live = await self._live(run.server)
             if run.owner is not None:
-                patience = Patience(engine)  # a tool may take as long as it needs
+                patience = Patience(engine)
+                # Leaving would stop a server that was started here, so its tools take as long as they need.
+                if run.target not in self._started and await progress.has_stalled(run):
+                    holder = "".join(f" (process {one.pid} on {one.host})" for one in live if one.id == run.owner)
+                    raise NotCarriedOut(run, f"server {run.server}{holder} is still working on it")
             elif patience.left <= 0:
                 raise NotCarriedOut(run, "the running server has not taken it up, and may no longer have the tool")
-            elif all(owner.target != run.target for owner in live) and not (
-                live and neighbour.left > 0 and not must_match_target(engine.journal.driver) and not self._started
-            ):
-                await self._find_server(run, live)
-                patience = Patience(engine)
+            elif all(owner.target != run.target for owner in live):
+                neighbour_may_take_it = live and not self._started and not must_match_target(engine.journal.driver)
+                if not neighbour_may_take_it or neighbour.left <= 0:
+                    await self._find_server(run, live)
+                    patience = Patience(engine)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _has_work(self, run: Run) -> bool:
@@ -182,9 +192,7 @@ class Launcher:
             raise NotCarriedOut(run, f"the journal does not say what server {run.server} acts on")
         for other in dict.fromkeys(targets[owner.target] for owner in live if owner.target in targets):
             differences = target.differences(recorded, other)
-            if other.id not in self._started and self._may_move(
-                run, Mismatch(run.server, differences, False, running=True)
-            ):
+            if other.id not in self._started and self._consent(Mismatch(run.server, differences, False, running=True)):
                 return other.id
         if not isinstance(driver, SqliteDriver) or driver.path is None:
             raise NotCarriedOut(run, f"server {run.server} is not running, and only a local journal's can be started")
@@ -214,23 +222,22 @@ class Launcher:
 
     async def _comes_up(self, run: Run, command: list[str]) -> bool:
         """A server that a client has only just started is not an owner yet."""
+        patience = Patience(self.engine)  # a client may go on restarting one that fails
         while True:
             starting = await asyncio.to_thread(is_starting, command)
             if any(owner.target == run.target for owner in await self._live(run.server)):
                 return True
-            if not starting:
+            if not starting or patience.left <= 0:
                 return False
             await asyncio.sleep(10 * _LOOK_SECONDS)
 
-    def _may_move(self, run: Run, mismatch: Mismatch) -> bool:
-        # Without its variables a server falls back on some other place, which has nothing to undo.
-        tied = run.kind == "undo" and mismatch.only_missing and must_match_target(self.engine.journal.driver)
-        return not tied and self._consent(mismatch)
-
     def _agree(self, run: Run, recorded: Target, here: Target) -> None:
         if differences := target.differences(recorded, here):
-            mismatch = Mismatch(run.server, differences, target.only_lacks(recorded, here))
-            if not self._may_move(run, mismatch):
+            only_missing = target.only_lacks(recorded, here)
+            # Without its variables a server falls back on some other place, which has nothing to undo.
+            tied = run.kind == "undo" and only_missing and must_match_target(self.engine.journal.driver)
+            mismatch = Mismatch(run.server, differences, only_missing, may_agree=not tied)
+            if tied or not self._consent(mismatch):
                 why = f"started from here, server {run.server} might act on something else: {'; '.join(differences)}"
                 raise NotCarriedOut(run, why, mismatch)
 
@@ -258,6 +265,24 @@ class Launcher:
             await twin.stop(self.engine.limits.wait)
         self._started[actual.id] = server
         return actual.id
+
+
+class _Progress:
+    """Notices when a whole wait has gone by and none of a run's writes has moved."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._patience = engine, Patience(engine, 0)
+        self._statuses: list[str] | None = None
+
+    async def has_stalled(self, run: Run) -> bool:
+        if self._patience.left > 0:
+            return False
+        steps = await self._engine.journal.write(partial(unwinding.covered, run=run), sync=False)
+        earlier, self._statuses = self._statuses, [step.status for step in steps]
+        # A preview moves nothing, and reads each step's `state`.
+        reading = len(steps) * _PREVIEW_SECONDS_PER_STEP if run.detail.get("preview") else 0
+        self._patience = Patience(self._engine, self._engine.limits.wait + reading)
+        return self._statuses == earlier
 
 
 def _hand_back(meant: Run, earlier: list[Step], tx: Transaction) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -9,16 +10,21 @@ from contextlib import suppress
 
 import psutil
 
-from sagaflow_mcp.model.masking import mask_text
+from sagaflow_mcp.model.masking import find_secrets, mask_text
 
 _LAST_LINES = 3
 _EXIT_SECONDS = 5.0
 # A stdio server becomes an owner five seconds after it has loaded.
 _STARTING_SECONDS = 12.0
+if sys.platform == "win32":
+    _OWN_PROCESS_GROUP = subprocess.CREATE_NEW_PROCESS_GROUP
+else:
+    _OWN_PROCESS_GROUP = 0
 
 
 class StartedServer:
     def __init__(self, command: Sequence[str], cwd: str, environment: Mapping[str, str]) -> None:
+        self._secrets = set(find_secrets([{**environment, "PWD": ""}, command]))  # PWD only looks like a password
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until `stop`)
         try:
             self._process = subprocess.Popen(
@@ -28,7 +34,9 @@ class StartedServer:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
-                start_new_session=True,  # Ctrl-C at the terminal must not cut a write in half
+                # Ctrl-C at the terminal must not cut a write in half. Each system has its own way.
+                start_new_session=True,
+                creationflags=_OWN_PROCESS_GROUP,
             )
         except OSError:
             self._errors.close()
@@ -47,8 +55,9 @@ class StartedServer:
     def last_words(self) -> str:
         """The end of its error output, as an aside for a message."""
         self._errors.seek(0)
-        lines = self._errors.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
-        return f" ({mask_text(' '.join(line.strip() for line in lines))[-500:]})" if lines else ""
+        said = mask_text(self._errors.read().decode(errors="replace"), self._secrets)
+        lines = said.strip().splitlines()[-_LAST_LINES:]
+        return f" ({' '.join(line.strip() for line in lines)[-500:]})" if lines else ""
 
     async def stop(self, wait: float) -> None:
         """Close its input, and give work in flight `wait` seconds to finish."""

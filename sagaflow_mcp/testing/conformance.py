@@ -16,7 +16,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.driver import AnyDriver
 from sagaflow_mcp.journal.location import Location, driver_for
 from sagaflow_mcp.journal.transaction import Stale, Transaction
-from sagaflow_mcp.model.errors import Refused, SagaFlowError
+from sagaflow_mcp.model.errors import Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Event, Run, RunKind, RunStatus, Turn
 from sagaflow_mcp.model.settings import Retry
 
@@ -278,7 +278,10 @@ async def check_journal(journal: Source, cases: str | Iterable[str] = JOURNAL_CA
 
     `journal` is a location, or a function that returns a new driver for the same database each time.
     """
-    for name in [cases] if isinstance(cases, str) else cases:
+    names = [cases] if isinstance(cases, str) else list(cases)
+    if not names or not _CASES.keys() >= set(names):
+        raise UsageError(f"cases takes one or more names from JOURNAL_CASES, not {names!r:.200}.")
+    for name in names:
         async with AsyncExitStack() as stack:
             bench = Bench(journal, stack)
             try:

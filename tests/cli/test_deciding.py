@@ -135,3 +135,26 @@ async def test_a_pause_holds_even_approved_writes(do, ledger):
     assert ledger() == []
     (await at_terminal("resume")).says(0)
     await do("charge", invoice=1, cents=5)
+
+
+async def test_dismissing_a_conflict_says_nothing_about_a_later_undo(desk, do, folder):
+    step, loop = await do("write_note", name="a", text="second"), asyncio.get_running_loop()
+    (folder / "a").write_text("mine")
+    await desk.undo(step)
+
+    def another_undo_ends_in_doubt():
+        (folder / "ledger").unlink()
+        (folder / "ledger").mkdir()
+        undoing = desk.undo(step, by="colleague", force=True)
+        asyncio.run_coroutine_threadsafe(undoing, loop).result()
+        (folder / "a").write_text("mine again")
+        asyncio.run_coroutine_threadsafe(desk.undo(step), loop).result()
+
+    (await at_terminal("dismiss", step, meanwhile=another_undo_ends_in_doubt)).says(1, "Look again")
+    assert (await desk.inspect(step))["status"] == "undo_failed"
+
+
+@pytest.mark.parametrize("edit", [("--args", '{"to": "a", "to": "b"}'), ("--set", "copies=1e999")])
+async def test_an_edit_that_could_be_read_two_ways_is_refused(do, edit):
+    email = await do("send_email", to="a", copies=2)
+    (await at_terminal("approve", email, *edit, answers="")).says(2, "must be JSON")

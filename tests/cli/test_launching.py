@@ -5,11 +5,18 @@ import json
 import shutil
 import socket
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import psutil
+import pytest
 from mcp import Client
 
+from sagaflow_mcp.engine import decisions
+from sagaflow_mcp.engine.core import Config, Engine
+from sagaflow_mcp.engine.launching import Launcher, NotCarriedOut
+from sagaflow_mcp.engine.started import StartedServer
+from sagaflow_mcp.journal.location import driver_for
 from tests.cli.support import COMMAND, DEADLINE, DESK, agent, at_terminal, person, script
 
 
@@ -148,3 +155,23 @@ async def test_an_undo_that_fails_under_another_target_leaves_the_step_with_its_
     person("cancel", run, answers="yy", env={"DESK_DIR": None}).says(1, "Still standing")
     person("undo", step).says(0, "Done")
     assert (folder / "a").read_text() == "first"
+
+
+async def test_a_server_that_fails_to_start_does_not_show_its_credentials(tmp_path):
+    file, variables = Path(shutil.copy(DESK, tmp_path / "own_desk.py")), {"MAIL_TOKEN": "open-sesame-42"}
+    async with agent([*COMMAND, "serve", str(file)], env=variables) as call:
+        email = (await call("send_email", to="a"))["step_id"]
+    file.write_text("import os\nraise SystemExit('the provider refused ' + os.environ['MAIL_TOKEN'])")
+    person("approve", email, env=variables).says(3, "the provider refused ***")
+
+
+async def test_a_server_that_dies_before_it_is_seen_leaves_its_step_unknown(ledger, monkeypatch):
+    async with agent() as call:
+        email = (await call("send_email", to="crash"))["step_id"]
+    monkeypatch.setattr(StartedServer, "includes", lambda server, pid: False)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback((engine := Engine(driver_for(), Config())).close)
+        step = await decisions.approve(engine, email, by="reviewer")
+        with pytest.raises(NotCarriedOut):
+            await (await stack.enter_async_context(Launcher(engine))).carry_out(step.run_id)
+        assert ((await engine.step(email)).status, ledger()) == ("unknown", ["email crash x1"])

@@ -44,3 +44,7 @@ def http_client(**options):
 
 def field(page, name):
     return re.search(rf'name="{name}" value="([^"]*)"', page.text)[1]
+
+
+def hidden_fields(page):
+    return dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text))

@@ -1,6 +1,7 @@
 """`sagaflow-mcp console` as a process."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 from mcp import Client, StdioServerParameters
 
+from sagaflow_mcp.journal.location import default_path
 from tests.console import shop as shop_module
 from tests.console.support import field, http_client
 
@@ -28,6 +30,14 @@ def console(journal, *options, stdout=subprocess.PIPE, **variables):
             yield run
         finally:
             run.kill()
+
+
+@contextmanager
+def link_on_a_terminal(journal):
+    ours, theirs = pty.openpty()
+    with console(journal, "--no-open", stdout=theirs), open(ours) as terminal:
+        os.close(theirs)
+        yield re.search(r"http\S+", terminal.readline())[0]
 
 
 async def test_with_no_terminal_and_no_browser_it_gives_no_link(shop, journal):
@@ -57,10 +67,7 @@ async def test_after_the_client_has_quit_it_starts_the_server_and_asks_about_a_m
     server = StdioServerParameters(command=sys.executable, args=arguments, env={"SHOP_URL": "staging"})
     async with Client(server) as agent:
         await agent.call_tool("send_email", {"to": "a@example.com", "body": "Hi"})
-    ours, theirs = pty.openpty()
-    with console(journal, "--no-open", stdout=theirs) as _, open(ours) as terminal:
-        os.close(theirs)
-        link = re.search(r"http\S+", terminal.readline())[0]
+    with link_on_a_terminal(journal) as link:
         async with http_client(follow_redirects=True) as web:
 
             async def submit(page, verb, *names):
@@ -71,3 +78,19 @@ async def test_after_the_client_has_quit_it_starts_the_server_and_asks_about_a_m
             assert "SHOP_URL is missing here" in asked.text and not (tmp_path / "ledger").exists()
             assert "send_email has run" in (await submit(asked, "continue", "csrf", "agreed")).text
     assert (tmp_path / "ledger").read_text() == '["email", "a@example.com", "Hi"]\n'
+
+
+async def test_an_undo_takes_a_missing_variable_from_a_clients_file_and_never_goes_without(tmp_path, scratch_home):
+    journal, variables = str(default_path()), {"SHOP_URL": "staging"}
+    arguments = [shop_module.__file__, str(tmp_path), journal]
+    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=variables)) as agent:
+        await agent.call_tool("charge", {"invoice": 1, "cents": 5})
+    with link_on_a_terminal(journal) as link:
+        async with http_client(base_url=link.partition("?")[0], follow_redirects=True) as web:
+            await web.get(link)
+            form = {"csrf": field(await web.get("timeline"), "csrf"), "since": "1h"}
+            preview = (await web.post("undo", data=form)).text
+            assert "SHOP_URL is missing here" in preview and "Start it without" not in preview
+            servers = {"shop": {"command": "shop", "env": variables}}
+            (scratch_home / ".claude.json").write_text(json.dumps({"mcpServers": servers}))
+            assert "1 step would be undone" in (await web.post("undo", data=form)).text

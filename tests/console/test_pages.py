@@ -1,13 +1,14 @@
 """What the console's pages show and its forms do."""
 
 import asyncio
+import os
 import re
 
 import pytest
 
-from sagaflow_mcp import SagaFlowError
+from sagaflow_mcp import Limits, SagaFlowError
 from tests.console.shop import Shop
-from tests.console.support import field, http_client, local_console
+from tests.console.support import field, hidden_fields, http_client, local_console
 
 
 async def proposal(shop, web):
@@ -90,9 +91,11 @@ async def test_an_unknown_outcome_is_resolved_with_its_result_and_can_then_be_un
     with pytest.raises(SagaFlowError) as raised:
         await shop.call("charge", invoice=7, cents=13)
     step_id = raised.value.step.id
-    assert "the bank hung up" in (await web.get("")).text
-    assert (await post(web, f"steps/{step_id}/resolve")).status_code == 400
-    await post(web, f"steps/{step_id}/resolve", applied="yes", result='{"invoice": 7}')
+    inbox = await web.get("")
+    assert "the bank hung up" in inbox.text
+    assert (await post(web, f"steps/{step_id}/resolve", **hidden_fields(inbox))).status_code == 400
+    assert (await post(web, f"steps/{step_id}/resolve", applied="yes")).status_code == 400
+    await post(web, f"steps/{step_id}/resolve", **hidden_fields(inbox), applied="yes", result='{"invoice": 7}')
     assert "Nothing needs you" in (await web.get("")).text
     await post(web, "undo", id=step_id, confirmed="yes")
     assert shop.effects == [["charge", 7, 13], ["refund", 7]]
@@ -159,3 +162,44 @@ async def test_bad_addresses_and_filters_get_clear_errors(web):
     ]:
         page = await web.get(path)
         assert (page.status_code, said in page.text, "<b>" in page.text) == (status, True, False), path
+
+
+async def test_an_answer_about_a_step_does_not_land_on_its_undo(shop, web):
+    with pytest.raises(SagaFlowError) as raised:
+        await shop.call("charge", invoice=7, cents=13)
+    step_id, left_open = raised.value.step.id, await web.get("")
+    await shop.flow.resolve(step_id, applied=True, by="colleague", result={"no invoice": 7})
+    await shop.flow.undo(step_id)
+    assert await shop.status(step_id) == "undo_failed"
+    page = await web.post(f"steps/{step_id}/resolve", data={**hidden_fields(left_open), "applied": "yes"})
+    assert (await shop.status(step_id), page.status_code) == ("undo_failed", 409) and "Look again" in page.text
+    await web.post(f"steps/{step_id}/resolve", data={**hidden_fields(page), "applied": "yes"})
+    assert await shop.status(step_id) == "undone"
+
+
+async def test_undoing_everything_since_stops_an_open_saga(shop, web):
+    run_id = (await shop.flow.call("saga_begin", {"goal": "Collect"})).value["run_id"]
+    await shop.call("charge", invoice=1, cents=5, saga_run_id=run_id)
+    preview = await post(web, "undo", since="30m")
+    await post(web, "undo", id=field(preview, "id"), confirmed="yes")
+    assert shop.effects == [["charge", 1, 5], ["refund", 1]]
+    with pytest.raises(SagaFlowError, match="run_closed"):
+        await shop.flow.call("saga_commit", {"run_id": run_id})
+    assert "also stops 1 open saga" in preview.text
+
+
+async def test_a_page_does_not_wait_for_ever_on_another_process(tmp_path, journal):
+    shop, release = Shop(tmp_path, journal), asyncio.Event()
+
+    @shop.flow.irreversible
+    async def stall() -> None:
+        await release.wait()
+
+    async with shop.flow, local_console(journal, limits=Limits(wait=1)) as link:
+        step_id = await shop.call("stall")
+        try:
+            async with http_client(base_url=link.partition("?")[0], follow_redirects=True) as web, asyncio.timeout(30):
+                page = await web.post(f"steps/{step_id}/approve", data=hidden_fields(await web.get(link)))
+        finally:
+            release.set()
+    assert page.status_code == 202 and f"process {os.getpid()}" in page.text and "has not finished" in page.text

@@ -3,7 +3,7 @@
 import pytest
 
 from sagaflow_mcp import Refused, UsageError
-from sagaflow_mcp.testing import memory_flow, prove_undo
+from sagaflow_mcp.testing import check_journal, memory_flow, prove_undo
 
 
 @pytest.mark.parametrize(
@@ -56,3 +56,9 @@ async def test_a_proof_that_could_not_fail_is_refused(shop):
             await prove_undo(flow, "put", {"item": "a"}, state=list)
         with pytest.raises(UsageError, match="step that has an undo"):
             await prove_undo(flow, "missing", {}, state=list)
+
+
+@pytest.mark.parametrize("cases", [[], "no_such_case"])
+async def test_a_journal_is_not_passed_on_no_cases(cases):
+    with pytest.raises(UsageError, match="JOURNAL_CASES"):
+        await check_journal(":memory:", cases)

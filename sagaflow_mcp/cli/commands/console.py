@@ -33,19 +33,15 @@ def console(
 async def _serve(engine: "Engine", port: int, browser: bool) -> None:
     import threading
 
+    from sagaflow_mcp.cli.clients.files import configured_variables
     from sagaflow_mcp.console import hosting
     from sagaflow_mcp.console.local import LocalConsole
-    from sagaflow_mcp.model.errors import UsageError
 
     browser = browser and _has_browser()
     if not browser and not sys.stdout.isatty():
         fail(_NOBODY_TO_TELL)
-    try:
-        listener = hosting.listen("127.0.0.1", port)
-    except UsageError as error:
-        fail(str(error))
-    with listener:
-        local, port = LocalConsole(engine), listener.getsockname()[1]
+    with hosting.listen("127.0.0.1", port) as listener:
+        local, port = LocalConsole(engine, configured_variables), listener.getsockname()[1]
         if sys.stdout.isatty():
             print(f"The console is at {local.link(port)}\nWhoever has this link can approve. Ctrl+C stops it.")
         else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import fail
+from sagaflow_mcp.cli.common import BAD_USAGE, fail
 
 
 class Dialect(StrEnum):
@@ -32,8 +32,8 @@ def schema(
     try:
         scripts = migrations(table_prefix, dialect)
     except UsageError as error:
-        fail(str(error), 2)
+        fail(str(error), BAD_USAGE)
     if since > len(scripts):
-        fail(f"There is no version {since}: the latest is {len(scripts)}.", 2)
+        fail(f"There is no version {since}: the latest is {len(scripts)}.", BAD_USAGE)
     for version, script in enumerate(scripts[since:], since + 1):
         print(f"-- sagaflow-mcp journal, version {version}\n{script}")
