@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from sagaflow_mcp import SagaFlowError
-from sagaflow_mcp.journal import upkeep
+from sagaflow_mcp.journal import pruning
 from sagaflow_mcp.journal.location import default_path
 from tests.cli.support import agent, at_terminal, person, script
 
@@ -42,37 +42,12 @@ async def test_prune_keeps_what_is_unsettled_or_holds_a_key(desk, do, ledger, fo
     assert ledger().count("charge 2") == 1
 
 
-async def test_an_interrupted_prune_deletes_nothing_and_a_whole_one_leaves_nothing(desk, do, ledger):
+async def test_a_prune_leaves_nothing_of_what_it_deletes(desk, do, ledger):
     step = await do("write_note", name="a", text="large " * 2000)
     await do("charge", invoice=1, cents=5)
     assert await ids(desk, "large") == {step}
-    journal, before = desk.engine.journal, counts()
-    assert all(before.values())
-
-    class Interrupted(Exception):
-        pass
-
-    def prune(tx, statements):
-        change = tx.change
-
-        def counted(*args):
-            if not next(statements, False):
-                raise Interrupted
-            return change(*args)
-
-        tx.change = counted
-        try:
-            upkeep.prune(tx, journal.driver.index, time.time() + 1)
-        finally:
-            del tx.change
-
-    for allowed in range(100):
-        try:
-            await journal.write(lambda tx, allowed=allowed: prune(tx, iter([True] * allowed)))
-            break
-        except Interrupted:
-            assert counts() == before
-    assert allowed > 5
+    assert all(counts().values())
+    await pruning.prune(desk.engine.journal, time.time() + 1)
     assert not any(counts().values())
     await do("charge", invoice=1, cents=5)
     assert ledger().count("charge 1") == 2

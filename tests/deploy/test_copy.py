@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from sagaflow_mcp import SagaFlow, SagaFlowError, wait_for_event
 from sagaflow_mcp.cli import build_app
-from sagaflow_mcp.journal import upkeep
+from sagaflow_mcp.journal import pruning
 from tests.sagas.kit import Shop, parked
 from tools import servers
 
@@ -115,6 +115,5 @@ async def test_the_command_line_reads_and_prunes_a_postgres_journal(url, clock):
             result = await cli(*arguments, "--journal", url)
             assert result.exit_code == 0 and shown in result.output, result.output
         assert servers.Postgres.PASSWORD not in (await cli("doctor", "--journal", url)).output
-        journal = flow.engine.journal
-        await journal.write(lambda tx: upkeep.prune(tx, journal.driver.index, clock.now() + 1))
+        await pruning.prune(flow.engine.journal, clock.now() + 1)
         assert [step["step_id"] for step in (await flow.history("put"))["steps"]] == [held]

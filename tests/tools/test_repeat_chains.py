@@ -3,7 +3,7 @@
 import pytest
 
 from sagaflow_mcp import SagaFlow, SagaFlowError
-from sagaflow_mcp.journal import upkeep
+from sagaflow_mcp.journal import pruning
 
 
 async def test_an_agent_cannot_wash_out_a_persons_undo_or_rejection(desk, provider):
@@ -67,6 +67,5 @@ async def test_pruning_keeps_a_key_that_leads_back_past_a_rejected_repeat(journa
         with pytest.raises(SagaFlowError, match="rejected"):
             await flow.call("refund", {"invoice": 1})
         clock.advance(days=100)
-        index = flow.engine.journal.driver.index
-        await flow.engine.journal.write(lambda tx: upkeep.prune(tx, index, clock.now() - 86400))
+        await pruning.prune(flow.engine.journal, clock.now() - 86400)
         assert ((await flow.call("refund", {"invoice": 1})).replayed, refunds) == (True, [1])

@@ -73,25 +73,25 @@ def prune(
         need_terminal()
     from sagaflow_mcp.cli.printing import count
     from sagaflow_mcp.engine.history import bring_up_to_date
-    from sagaflow_mcp.journal import upkeep
+    from sagaflow_mcp.journal import pruning
     from sagaflow_mcp.model.search import moment
 
     async def work(engine: "Engine") -> None:
-        now, driver = engine.clock.now(), engine.journal.driver
+        now = engine.clock.now()
         before = moment(older_than, now)
         if before > now:
             fail(f"{older_than} is in the future.", BAD_USAGE)
         await bring_up_to_date(engine)
-        found = await engine.journal.write(lambda tx: upkeep.prunable(tx, before), sync=False)
-        what = f"{count(len(found.runs), 'run')} and {count(len(found.steps), 'step')}"
+        found = await pruning.prunable(engine.journal, before)
+        what = f"{count(found.runs, 'run')} and {count(found.steps, 'step')}"
         say(f"{what} can be deleted. What is unsettled, or holds a lasting key, is kept.")
         if preview or not (found.runs or found.steps):
             return
         if now - before < engine.limits.duplicate_window:
             say("Some may be recent enough to be retried, and a retry of a deleted step runs again.", "yellow")
         insist("Delete them for good? They can then be neither found nor undone.")
-        gone = await engine.journal.write(lambda tx: upkeep.prune(tx, driver.index, before))
-        say(f"Deleted {count(len(gone.runs), 'run')} and {count(len(gone.steps), 'step')}.")
+        gone = await pruning.prune(engine.journal, before)
+        say(f"Deleted {count(gone.runs, 'run')} and {count(gone.steps, 'step')}.")
 
     with_engine(journal, work)
 
