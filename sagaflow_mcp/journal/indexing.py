@@ -8,7 +8,8 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Step
 
 _BATCH_STEPS = 256
-INDEXED_UP_TO = "indexed_up_to"
+# Raise its number when steps are to be indexed under other words: each journal's index is then built again.
+INDEXED_UP_TO = "index_2_up_to"
 _WATERMARK = f"coalesce((SELECT CAST(value AS BIGINT) FROM saga_setting WHERE name = '{INDEXED_UP_TO}'), 0)"
 _WITH_GOAL = STEP.replace(
     " FROM saga_step s", ", (SELECT name FROM saga_run r WHERE r.id = s.run_id AND r.kind = 'agent') FROM"
@@ -22,6 +23,10 @@ class BatchedIndex(ABC):
     def add(self, tx: Transaction, position: int, words: str) -> None:
         """Put a row in `saga_words`, with the step's position as its `rowid`."""
 
+    def start_afresh(self, tx: Transaction) -> None:
+        tx.put("DELETE FROM saga_words")
+        tx.put("DELETE FROM saga_words_early")
+
     def is_behind(self) -> Query[bool]:
         sql = (
             f"SELECT EXISTS (SELECT 1 FROM saga_step WHERE position > {_WATERMARK})"
@@ -30,6 +35,8 @@ class BatchedIndex(ABC):
         return Query(sql, (), queries.value)
 
     def catch_up(self, tx: Transaction) -> bool:
+        if tx.setting(INDEXED_UP_TO) is None:
+            self.start_afresh(tx)
         rows = queries.many(lambda row: (Step._make(row[:-1]), row[-1]))
         changed = tx.read(Query(f"{_WITH_GOAL} {_CHANGED} LIMIT ?", (_BATCH_STEPS,), rows))
         sql = f"{_WITH_GOAL} saga_step s WHERE s.position > {_WATERMARK} ORDER BY s.position LIMIT ?"

@@ -1,23 +1,28 @@
 """The parts of history search that every driver shares."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.queries import STEP, Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
-from sagaflow_mcp.model.records import DEFAULT_TENANT, Step
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Run, Step
 from sagaflow_mcp.model.search import Search
 from sagaflow_mcp.model.words import record_words
 
+# Filters that have no index on the table, which every write would pay for. Their values are words in the search index.
+TAGGED = ("tool", "server", "actor", "tenant")
 _LATE = "SELECT max(position) FROM saga_step WHERE position > (at + 1) * 1000000 AND at <= ?"
 
 
 @lru_cache(maxsize=4096)
-def _tag(field: str, value: str) -> str:
-    """A field's exact value as a word of the index. Digits only, so that no stemmer changes it."""
-    return f"0{int.from_bytes(hashlib.blake2s(f'{field}:{value}'.encode(), digest_size=6).digest())}"
+def _tags(*values: str | None) -> tuple[str, ...]:
+    """The exact values of the `TAGGED` fields as words. Digits only, so that no stemmer changes them."""
+    texts = [f"{field}:{value}" for field, value in zip(TAGGED, values, strict=True) if value is not None]
+    return tuple(f"0{int.from_bytes(hashlib.blake2s(text.encode(), digest_size=6).digest())}" for text in texts)
 
 
 def words_of(tx: Transaction, step: Step, goal: str | None) -> str:
@@ -26,7 +31,7 @@ def words_of(tx: Transaction, step: Step, goal: str | None) -> str:
     if step.detail_json:
         detail = step.detail
         values.append([detail.get("error"), detail["decision"]["reason"] if "decision" in detail else None])
-    return " ".join([*record_words(*values), _tag("tool", step.tool), _tag("tenant", step.tenant)])
+    return " ".join([*record_words(*values), *_tags(step.tool, step.server, step.actor, step.tenant)])
 
 
 def _whole(tx: Transaction, text: str | None) -> Any:
@@ -35,10 +40,26 @@ def _whole(tx: Transaction, text: str | None) -> Any:
 
 def words_wanted(search: Search) -> list[str]:
     """The indexed words that a step must have; none if the table alone can answer."""
-    words = [*search.words, *([_tag("tool", search.tool)] if search.tool else [])]
-    # A named tenant's steps may be few among very many, and the table has no index by tenant.
-    sparse = search.tenant != DEFAULT_TENANT and search.status in (None, "completed")
-    return [*words, _tag("tenant", search.tenant)] if search.tenant is not None and (words or sparse) else words
+    # The default tenant's steps are seldom few among many, and a status other than completed has its own index.
+    sparse = search.tenant not in (None, DEFAULT_TENANT) or search.server is not None or search.actor is not None
+    if search.words or search.tool or (sparse and search.status in (None, "completed")):
+        return [*search.words, *_tags(search.tool, search.server, search.actor, search.tenant)]
+    return []
+
+
+def all_of(words: Iterable[str]) -> str:
+    """An FTS5 query. Words hold only letters and digits, so once quoted they cannot be search syntax."""
+    return " AND ".join(f'"{word}"' for word in words)
+
+
+def from_table(search: Search) -> Query[list[Step]]:
+    """The steps that pass the search's filters, whatever their words."""
+    where, params = conditions(search, "s.position")
+    return Query(f"{STEP} WHERE {where} ORDER BY s.position DESC LIMIT ?", [*params, search.limit], queries.all_steps)
+
+
+def runs(run_ids: Sequence[str]) -> Query[list[Run]]:
+    return Query(f"{queries.RUN} WHERE id IN ({', '.join('?' * len(run_ids))})", run_ids, queries.all_runs)
 
 
 def conditions(search: Search, position: str) -> tuple[str, list[Any]]:

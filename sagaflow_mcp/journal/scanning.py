@@ -21,17 +21,16 @@ _PAGE_STEPS = 256
 async def scan(read: Read, index: SearchIndex, search: Search) -> list[Step]:
     """Go through the steps, newest first, until enough of them match."""
     found: list[Step] = []
-    page = replace(search, words=(), tool=None, tenant=None, reads=search.reads or bool(search.tool), limit=_PAGE_STEPS)
-    while len(found) < search.limit and (steps := await read(index.find(page))):
+    page = replace(search, limit=_PAGE_STEPS)
+    while len(found) < search.limit and (steps := await read(listing.from_table(page))):
         page = replace(page, below=steps[-1].position)
-        steps = [step for step in steps if search.tool in (None, step.tool) and search.tenant in (None, step.tenant)]
-        found += await _matching(read, steps, search.words) if steps and search.words else steps
+        found += await _matching(read, steps, search.words) if search.words else steps
     return found[: search.limit]
 
 
 async def _matching(read: Read, steps: list[Step], words: tuple[str, ...]) -> list[Step]:
-    sql = f"SELECT id, name FROM saga_run WHERE kind = 'agent' AND id IN ({', '.join('?' * len(steps))})"
-    goals = dict(await read(Query(sql, [step.run_id for step in steps], list)))
+    runs = await read(listing.runs([step.run_id for step in steps]))
+    goals = {run.id: run.name for run in runs if run.kind == "agent"}
     with closing(sqlite3.connect(":memory:")) as scratch:
         scratch.execute(
             "CREATE VIRTUAL TABLE page USING fts5 (words, tokenize = 'porter unicode61 remove_diacritics 2')"
@@ -45,5 +44,5 @@ async def _matching(read: Read, steps: list[Step], words: tuple[str, ...]) -> li
             text = listing.words_of(tx, step, goals.get(step.run_id))
             tx.change("INSERT INTO page (rowid, words) VALUES (?, ?)", (place, text))
             tx.change("DELETE FROM saga_blob")
-        match = " AND ".join(f'"{word}"' for word in words)
-        return [steps[at] for (at,) in scratch.execute("SELECT rowid FROM page(?) ORDER BY rowid", (match,))]
+        matches = scratch.execute("SELECT rowid FROM page(?) ORDER BY rowid", (listing.all_of(words),))
+        return [steps[at] for (at,) in matches]

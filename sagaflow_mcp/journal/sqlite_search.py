@@ -11,16 +11,20 @@ _FEW_STEPS = 1000
 
 
 class FullTextIndex(BatchedIndex):
+    def start_afresh(self, tx: Transaction) -> None:
+        super().start_afresh(tx)
+        # Small pages, because to go newest first FTS5 decodes the whole page around each hit, for each word.
+        tx.put("INSERT INTO saga_words (saga_words, rank) VALUES ('pgsz', 1000)")
+
     def add(self, tx: Transaction, position: int, words: str) -> None:
         tx.put("INSERT INTO saga_words (rowid, words) VALUES (?, ?)", (position, words))
 
     def find(self, search: Search) -> Query[list[Step]]:
         words = listing.words_wanted(search)
-        where, params = listing.conditions(search, "s.position")
         if not words:
-            return Query(f"{STEP} WHERE {where} ORDER BY s.position DESC LIMIT ?", [*params, search.limit], all_steps)
-        # Words hold only letters and digits, so once quoted they cannot be search syntax.
-        match = " AND ".join(f'"{word}"' for word in words)
+            return listing.from_table(search)
+        match = listing.all_of(words)
+        where, params = listing.conditions(search, "s.position")
         by_words = (
             f"{STEP.replace('saga_step s', 'saga_words CROSS JOIN saga_step s')} ON s.position = saga_words.rowid"
             f" WHERE saga_words MATCH ? AND {listing.conditions(search, 'saga_words.rowid')[0]}"

@@ -23,11 +23,9 @@ class StemIndex(BatchedIndex):
 
     def find(self, search: Search) -> Query[list[Step]]:
         words = listing.words_wanted(search)
-        position = "w.rowid" if words else "s.position"
-        where, params = listing.conditions(search, position)
-        if words:
-            sql = f"{STEP} JOIN saga_words w ON s.position = w.rowid WHERE w.stems @> saga_stems(?) AND {where}"
-            params.insert(0, _without_accents(" ".join(words)))
-        else:
-            sql = f"{STEP} WHERE {where}"
-        return Query(f"{sql} ORDER BY {position} DESC LIMIT ?", [*params, search.limit], queries.all_steps)
+        if not words:
+            return listing.from_table(search)
+        where, params = listing.conditions(search, "w.rowid")
+        sql = f"""{STEP} JOIN saga_words w ON s.position = w.rowid WHERE w.stems @> saga_stems(?) AND {where}
+                  ORDER BY w.rowid DESC LIMIT ?"""
+        return Query(sql, [_without_accents(" ".join(words)), *params, search.limit], queries.all_steps)
