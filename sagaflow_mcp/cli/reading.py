@@ -17,6 +17,7 @@ from sagaflow_mcp.model.search import Search
 _FOLLOW_SECONDS = 0.3
 _FOLLOWED_STEPS = 500
 _LISTED_MAX = 1000
+_EXPORTED_TOGETHER = 500
 _KEPT = {"as the undo found it": "found_by_undo", "before the step": "before"}
 
 
@@ -115,9 +116,10 @@ async def pending(engine: Engine, tenant: str | None, server: str | None, as_jso
     runs = [run for run in runs if server in (None, run.server)]
     paused_by = await engine.journal.read(queries.setting(intents.PAUSED))
     if as_json:
+        shown = [view async for view in history.show_each(engine, steps)]
         return print_json(
             {
-                "steps": [{**_listed(step), **await history.show(engine, step)} for step in steps],
+                "steps": [{**_listed(step), **view} for step, view in zip(steps, shown, strict=True)],
                 "runs": [await history.show(engine, run) for run in runs],
                 "approved": [_listed(step) for step in approved],
                 "paused_by": paused_by,
@@ -142,8 +144,10 @@ async def pending(engine: Engine, tenant: str | None, server: str | None, as_jso
 
 
 async def export(engine: Engine, search: Search, file: TextIO) -> int:
-    written = 0
-    async for step in finding.every_step(engine, search):
-        file.write(json.dumps(await history.show(engine, step)) + "\n")
-        written += 1
+    written, page = 0, replace(search, limit=_EXPORTED_TOGETHER)
+    await history.bring_up_to_date(engine)
+    while steps := await engine.journal.search(page):
+        async for view in history.show_each(engine, steps):
+            file.write(json.dumps(view) + "\n")
+        written, page = written + len(steps), replace(page, below=steps[-1].position)
     return written

@@ -1,13 +1,15 @@
 """Answering "what did you do?" from rows. Everything here is masked, and needs no key."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import proposals, reads, takeover
 from sagaflow_mcp.engine.core import Engine, not_found
-from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal import listing, queries
+from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import views, words
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
@@ -15,6 +17,9 @@ from sagaflow_mcp.model.records import STEP_STATUSES, Run, Step
 from sagaflow_mcp.model.search import Search, moment
 from sagaflow_mcp.model.values import storable
 
+T = TypeVar("T")
+
+_IDS_PER_QUERY = 500
 _SWEPT_PROPOSALS_MAX = 10_000
 _INBOX_MAX = 1000
 _TIDYING_SECONDS = 5.0
@@ -70,9 +75,9 @@ def search_for(
         raise SagaFlowError("invalid_arguments", "limit must be 1 or more.")
     return Search(
         words=tuple(wanted),
-        tenant=tenant,
-        server=server,
-        actor=actor,
+        tenant=tenant and storable(tenant),
+        server=server and storable(server),
+        actor=actor and storable(actor),
         tool=storable(tool) if tool else None,
         status=status or None,
         since=moment(since, now) if since else None,
@@ -103,25 +108,45 @@ async def find(engine: Engine, row_id: str, tenant: str | None) -> Step | Run:
 
 async def show(engine: Engine, row: Step | Run) -> dict[str, Any]:
     """A run's trail, or everything about a step, with no value cut short."""
-    if isinstance(row, Run):
-        steps = await engine.journal.read(queries.steps_of(row.id))
-        for step_id in row.detail.get("steps", ()):
-            steps += filter(None, [await engine.journal.read(queries.step(step_id))])
-        return views.run_view(row, steps, await engine.journal.read(queries.children_of(row.id)))
-    view = views.step_view(row, await engine.journal.read(queries.run(row.run_id)))
+    if isinstance(row, Step):
+        return await _show_step(engine, row, await engine.journal.read(queries.run(row.run_id)))
+    steps = await engine.journal.read(queries.steps_of(row.id))
+    undoing = row.detail.get("steps", [])
+    found = {step.id: step for step in await _by_ids(engine, queries.steps, undoing)}
+    steps += [found[step_id] for step_id in undoing if step_id in found]
+    return views.run_view(row, steps, await engine.journal.read(queries.children_of(row.id)))
+
+
+async def show_each(engine: Engine, steps: Sequence[Step]) -> AsyncIterator[dict[str, Any]]:
+    """As `show`, without a query for each step's run."""
+    run_ids = list({step.run_id for step in steps})
+    runs = {run.id: run for run in await _by_ids(engine, listing.runs, run_ids)}
+    for step in steps:
+        yield await _show_step(engine, step, runs.get(step.run_id))
+
+
+async def _by_ids(engine: Engine, query: Callable[[Sequence[str]], Query[list[T]]], ids: list[str]) -> list[T]:
+    found: list[T] = []
+    for at in range(0, len(ids), _IDS_PER_QUERY):
+        found += await engine.journal.read(query(ids[at : at + _IDS_PER_QUERY]))
+    return found
+
+
+async def _show_step(engine: Engine, step: Step, run: Run | None) -> dict[str, Any]:
+    view, detail = views.step_view(step, run), step.detail
     texts = {
-        "arguments": row.args,
-        "result": row.result,
-        "before": row.state_before,
-        "after": row.state_after,
-        "arguments_before_edit": row.detail.get("edited_from"),
-        "found_by_undo": row.detail.get("undo", {}).get("found"),
+        "arguments": step.args,
+        "result": step.result,
+        "before": step.state_before,
+        "after": step.state_after,
+        "arguments_before_edit": detail.get("edited_from"),
+        "found_by_undo": detail.get("undo", {}).get("found"),
     }
     view.update({name: await engine.masked_value(text) for name, text in texts.items() if text is not None})
-    if row.status == "proposed":
+    if step.status == "proposed":
         from sagaflow_mcp.engine import decisions  # it brings in pydantic, which listing does without
 
-        view["digest"] = decisions.digest(row)
+        view["digest"] = decisions.digest(step)
     return view
 
 

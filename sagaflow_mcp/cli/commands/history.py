@@ -23,13 +23,24 @@ from sagaflow_mcp.cli.common import (
 
 if TYPE_CHECKING:
     from sagaflow_mcp.engine.core import Engine
+    from sagaflow_mcp.model.search import Search
 
 Words = Annotated[list[str] | None, typer.Argument(help="Words that must all be in the step.", show_default=False)]
 StatusOption = Annotated[str | None, typer.Option(help="Only this status, such as completed or undone.")]
 ReadsOption = Annotated[bool, typer.Option("--reads", help="Include reads.")]
+_FILTERS = ("tool", "status", "server", "actor", "tenant", "since", "until", "reads", "limit", "cursor")
+
+
+def _search(engine: "Engine", context: typer.Context) -> "Search":
+    """What the command's words and filters ask for."""
+    from sagaflow_mcp.engine.history import search_for
+
+    filters = {name: value for name, value in context.params.items() if name in _FILTERS}
+    return search_for(engine, " ".join(context.params["words"] or ()), **filters)
 
 
 def log(
+    context: typer.Context,
     words: Words = None,
     tool: ToolOption = None,
     status: StatusOption = None,
@@ -47,26 +58,9 @@ def log(
 ) -> None:
     """List and search what was done, newest first."""
     from sagaflow_mcp.cli import reading
-    from sagaflow_mcp.engine.history import search_for
 
-    async def work(engine: "Engine") -> None:
-        search = search_for(
-            engine,
-            " ".join(words or ()),
-            tool=tool,
-            status=status,
-            server=server,
-            actor=actor,
-            tenant=tenant,
-            since=since,
-            until=until,
-            reads=reads,
-            limit=limit,
-            cursor=cursor,
-        )
-        await (reading.follow if follow else reading.log)(engine, search, as_json)
-
-    with_engine(journal, work, create=follow)
+    work = reading.follow if follow else reading.log
+    with_engine(journal, lambda engine: work(engine, _search(engine, context), as_json), create=follow)
 
 
 def show(
@@ -91,6 +85,7 @@ def pending(
 
 
 def export(
+    context: typer.Context,
     words: Words = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A new file. Default: print.")] = None,
     tool: ToolOption = None,
@@ -105,21 +100,9 @@ def export(
 ) -> None:
     """Write steps as JSON Lines, whole and with secrets masked."""
     from sagaflow_mcp.cli import finding, printing, reading
-    from sagaflow_mcp.engine.history import search_for
 
     async def work(engine: "Engine") -> None:
-        search = search_for(
-            engine,
-            " ".join(words or ()),
-            tool=tool,
-            status=status,
-            server=server,
-            actor=actor,
-            tenant=tenant,
-            since=since,
-            until=until,
-            reads=reads,
-        )
+        search = _search(engine, context)
         await finding.require_known(engine, "server", server)
         if output is None:
             await reading.export(engine, search, sys.stdout)
