@@ -44,7 +44,8 @@ class _Functions(functions.Functions):
 
     @functions.signature({"types": ["array"]}, {"types": ["array-string"]}, {"types": ["array"]})
     def _func_having(self, items: list[Any], fields: list[str], values: list[Any]) -> list[Any]:
-        return [item for item in items if any(item.get(field) in values for field in fields)]
+        wanted = set(map(canonical, values))
+        return [item for item in items if any(canonical(item.get(field)) in wanted for field in fields)]
 
     @functions.signature({"types": ["string"]}, {"types": ["string"]})
     def _func_find_all(self, text: str, pattern: str) -> list[Any]:

@@ -4,10 +4,12 @@ import asyncio
 import json
 import random
 import subprocess
+from functools import partial
 
 import pytest
 
-from sagaflow_mcp.proxy.expressions import unordered
+from sagaflow_mcp.proxy.expressions import evaluate_strictly, unordered
+from sagaflow_mcp.proxy.treatment import recipes
 from tests.proxy.support import git_server, node_server, receipt, text
 
 
@@ -78,13 +80,21 @@ async def test_random_writes_are_each_undone_exactly(wrap, graph):
             assert graph() == before, tool
 
 
+def test_the_type_that_earlier_releases_add_does_not_hide_a_relation():
+    scope = {"args": {"relations": [relation("a", "b")]}}
+    scope["result"] = {"entities": [], "relations": [{"type": "relation", **relation("a", "b")}]}
+    for tool in ("create_relations", "delete_relations"):
+        assert evaluate_strictly(recipes()["memory"].tools[tool].state[0].select, scope) == [relation("a", "b")]
+
+
+def git_in(repo, *words):
+    identity = ["-c", "user.name=tester", "-c", "user.email=tester@example.com"]
+    return subprocess.run(["git", *identity, *words], cwd=repo, check=True, capture_output=True, text=True).stdout
+
+
 async def test_git_undoes_what_is_exact_and_proposes_the_rest(wrap, tmp_path):
     (repo := tmp_path / "repo").mkdir()
-
-    def git(*words):
-        identity = ["-c", "user.name=tester", "-c", "user.email=tester@example.com"]
-        return subprocess.run(["git", *identity, *words], cwd=repo, check=True, capture_output=True, text=True).stdout
-
+    git = partial(git_in, repo)
     git("init", "-b", "main")
     for name in "abc":
         (repo / name).write_text(name)
@@ -110,3 +120,17 @@ async def test_git_undoes_what_is_exact_and_proposes_the_rest(wrap, tmp_path):
         added = await agent.do("git_add", **at, files=["a", "b"])
         git("commit", "-m", "by a person")
         assert "conflict" in (await agent.undo(added))["standing"][0]["reason"]
+
+
+@pytest.mark.parametrize("setting", [("color.ui", "always"), ("diff.external", "echo"), ("status.short", "true")])
+async def test_what_a_person_staged_is_seen_however_git_shows_a_diff(wrap, tmp_path, setting):
+    (repo := tmp_path / "repo").mkdir()
+    for name in "ab":
+        (repo / name).write_text(name)
+    for words in (["init"], ["commit", "--allow-empty", "-m", "first"], ["config", *setting], ["add", "a"]):
+        git_in(repo, *words)
+    async with wrap(git_server()) as agent:
+        assert "staged already" in text(await agent.held("git_add", repo_path=str(repo), files=["b"]))
+        git_in(repo, "reset")
+        git_in(repo, "add", "--intent-to-add", "a")
+        assert "intent-to-add" in text(await agent.held("git_add", repo_path=str(repo), files=["."]))
