@@ -17,6 +17,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -221,13 +222,17 @@ class Policy(Rules):
     limits: dict[str, Seconds] = {}
     webhook: WebhookSpec | None = None
 
-    @field_validator("limits")
+    @field_validator("limits", mode="wrap")
     @classmethod
-    def _known_limits(cls, limits: dict[str, float]) -> dict[str, float]:
+    def _known_limits(cls, limits: Any, validate: ValidatorFunctionWrapHandler) -> dict[str, float]:
         kinds = typing.get_type_hints(Limits)
-        for name in limits.keys() - kinds.keys():
-            raise ValueError(f"there is no limit {name!r}. {nearest(name, kinds)}")
-        return {name: kinds[name](value) for name, value in limits.items()}
+        for name, value in limits.items() if isinstance(limits, dict) else ():
+            if name not in kinds:
+                raise ValueError(f"there is no limit {name!r}. {nearest(name, kinds)}")
+            # "256m" would be read as minutes.
+            if kinds[name] is int and not (isinstance(value, int | float) and value % 1 == 0):
+                raise ValueError(f"{name} must be a whole number, with no quotes and no unit.")
+        return {name: kinds[name](value) for name, value in validate(limits).items()}
 
     @model_validator(mode="after")
     def _rules_have_an_upstream(self) -> Self:
