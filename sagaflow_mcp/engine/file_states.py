@@ -1,4 +1,4 @@
-"""A wrapped file tool's states name files by hash. A person wants to see the lines that changed."""
+"""A wrapped file tool's states name files by hash. This gives back their bytes, and the lines that changed."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,8 +9,19 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import SagaFlowError
 
+_PREFIX = "file-"
 _FILE_BYTES_MAX = 256 * 1024
 _FILES_MAX = 20
+
+
+def hash_of(engine: Engine, content: bytes) -> str:
+    return _PREFIX + engine.vault.hash_bytes(content)
+
+
+async def snapshot(engine: Engine, digest: str) -> bytes | None:
+    """The bytes that the journal keeps under a file's hash. It never gives out another kind of value."""
+    sealed = await engine.journal.read(queries.blob(digest)) if digest.startswith(_PREFIX) else None
+    return None if sealed is None else engine.vault.unseal(bytes(sealed))
 
 
 async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tuple[Any, Any]:
@@ -20,9 +31,11 @@ async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tupl
     old, new = old["files"], new["files"]
     changed = [path for path in {**old, **new} if old.get(path) != new.get(path)]
     sides = [{path: files[path] for path in changed if files.get(path)} for files in (old, new)]
+    if masking.MASK in _texts(arguments):  # the secret may be the very text that the files hold
+        return sides[0], sides[1]
     with suppress(SagaFlowError):  # without the key there are still sizes and hashes
         await engine.unlock()
-        written = {f"file-{engine.vault.hash_bytes(text.encode(errors='replace'))}": text for text in _texts(arguments)}
+        written = {hash_of(engine, text.encode(errors="replace")): text for text in _texts(arguments)}
         for path in changed[:_FILES_MAX]:
             present = [side for side in sides if path in side]
             texts = [await _text(engine, side[path], written) for side in present]
@@ -47,12 +60,12 @@ def _texts(arguments: Any) -> Iterator[str]:
 
 async def _text(engine: Engine, node: dict[str, Any], written: dict[str, str]) -> str | None:
     digest, size = node.get("hash"), node.get("size")
-    if not (isinstance(digest, str) and digest.startswith("file-") and type(size) is int and size <= _FILE_BYTES_MAX):
+    if not (isinstance(digest, str) and type(size) is int and size <= _FILE_BYTES_MAX):
         return None
     if digest in written:
         return written[digest]
-    sealed = await engine.journal.read(queries.blob(digest))
+    content = await snapshot(engine, digest)
     try:
-        return None if sealed is None else masking.mask_text(engine.vault.unseal(bytes(sealed)).decode())
+        return None if content is None else masking.mask_text(content.decode())
     except UnicodeDecodeError:
         return None

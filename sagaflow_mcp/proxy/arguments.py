@@ -42,9 +42,11 @@ class Schema:
         return copy
 
     def parse(self, given: dict[str, Any]) -> Arguments:
+        """`data` is what is sent. `values` is what the upstream makes of it, and so what a policy sees."""
         if self._errors(given) and (errors := self._errors(given := self.mended(given))):
             raise self._invalid(given, errors)
-        return Arguments(given, given, identity=self._defaults | given if self._defaults else None)
+        values = self._defaults | given
+        return Arguments(values, given, identity=values if self._defaults else None)
 
     def _invalid(self, given: dict[str, Any], errors: list[ValidationError]) -> SagaFlowError:
         problems = []

@@ -5,36 +5,30 @@ import os
 import socket
 import stat
 from contextlib import suppress
+from functools import partial
 from itertools import chain, takewhile
 from typing import Any
 
 from sagaflow_mcp.engine.action import Arguments
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.current import current_step
-from sagaflow_mcp.journal import queries
+from sagaflow_mcp.engine.file_states import hash_of, snapshot
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import CannotUndo, Refused
 from sagaflow_mcp.proxy import trees
-from sagaflow_mcp.proxy.folders import Folders, is_within, named_paths, parents
+from sagaflow_mcp.proxy.folders import Folders, is_within, named_paths, parents, respelled
 from sagaflow_mcp.proxy.policy import Rule
 
 State = dict[str, Any]
 # Below this, reading a file costs less than handing the work to a thread.
 _SMALL_BYTES = 256 * 1024
-
-
-async def snapshot(engine: Engine, digest: str) -> bytes | None:
-    sealed = await engine.journal.read(queries.blob(digest))
-    return None if sealed is None else engine.vault.unseal(bytes(sealed))
+_CHANGED = "its files changed as the undo began, so nothing was touched"
 
 
 class FileUndo:
     def __init__(self, engine: Engine, folders: Folders, rule: Rule) -> None:
         self._engine, self._folders, self._rule = engine, folders, rule
-        self._host = socket.gethostname()
-
-    def _hash(self, content: bytes) -> str:
-        return f"file-{self._engine.vault.hash_bytes(content)}"
+        self._host, self._hash = socket.gethostname(), partial(hash_of, engine)
 
     def _resolve(self, arguments: dict[str, Any], served: list[str]) -> list[str]:
         return [self._folders.resolve(path, served) for path in named_paths(arguments, self._rule.path_arguments)]
@@ -43,16 +37,16 @@ class FileUndo:
         served = await self._folders.served()
         if served and not any(map(os.path.isdir, served)):
             raise CannotUndo("the folders that the upstream serves are not on this machine")
-        paths = self._resolve(arguments.data, served)
+        paths = self._resolve(arguments.values, served)
         single = filter(None, [self._rule.makes_folder, *(self._rule.moves or ())])
-        if not paths or not all(isinstance(arguments.data.get(name), str) for name in single):
+        if not paths or not all(isinstance(arguments.values.get(name), str) for name in single):
             raise CannotUndo("the call does not name the files that it changes")
         for path in paths:
             await self._folders.prove_shared(path)
         homes = sorted({home for path in paths if (home := self._folders.home_of(path))})
         place: State = {"host": self._host, "folders": homes, "client_roots": self._folders.from_client, "paths": paths}
         # Some servers act on a link and others on its target, so both are kept.
-        if links := self._folders.links(named_paths(arguments.data, self._rule.path_arguments), served):
+        if links := self._folders.links(named_paths(arguments.values, self._rule.path_arguments), served):
             place["through"] = links
         try:
             reader = await self._read(place, None)
@@ -77,9 +71,8 @@ class FileUndo:
         # The command line undoes with no client, and so without the roots under which the step ran.
         if self._folders.from_client or not before["client_roots"]:
             await self._folders.served()
-            if not all(
-                self._folders.home_of(path) for path in before["files"] if before["files"][path] != trees.SOME_FOLDER
-            ):
+            own = (path for path, node in before["files"].items() if node != trees.SOME_FOLDER)
+            if not all(map(self._folders.home_of, own)):
                 raise Refused("its files are outside the folders that the upstream serves now")
         for folder in {os.path.dirname(path) for path in before["files"]}:
             if os.path.realpath(folder) != folder:
@@ -118,20 +111,16 @@ class FileUndo:
         reader.note_links()
         return reader
 
-    async def outgoing(self, arguments: dict[str, Any], before: State) -> dict[str, Any]:
+    async def outgoing(self, arguments: Arguments, before: State) -> dict[str, Any]:
         """The arguments to send, which must lead to the very files that were kept."""
-        served = await self._folders.served()
-        if (self._folders.from_client or current_step().approved) and self._resolve(arguments, served) != before[
-            "paths"
-        ]:
+        folders, values, served = self._folders, arguments.values, await self._folders.served()
+        if (folders.from_client or current_step().approved) and self._resolve(values, served) != before["paths"]:
             raise Refused("its paths no longer lead where they did")
-        if not self._folders.from_client:
-            return arguments
-        # The client's roots, and with them the meaning of a relative path, can change at any moment.
-        pinned = dict(arguments)
-        for name in self._rule.path_arguments:
-            if paths := [self._folders.absolute(path, served) for path in named_paths(arguments, [name])]:
-                pinned[name] = paths if isinstance(arguments[name], list) else paths[0]
+        # Servers differ in where a relative path starts, and the client's roots can change at any moment.
+        pinned = dict(arguments.data)
+        for name in self._rule.path_arguments if folders.takes_full_paths else ():
+            if paths := [respelled(folders.absolute(path, served)) for path in named_paths(values, [name])]:
+                pinned[name] = paths if isinstance(values[name], list) else paths[0]
         return pinned
 
     def happened(self, arguments: dict[str, Any], before: State, now: State) -> bool:
@@ -151,6 +140,8 @@ class FileUndo:
         step, engine = current_step(), self._engine
         wanted: trees.Tree = step.before["files"]
         reader = await self._read_again(step.before)
+        if not await self._may_overwrite(reader.tree):
+            raise Refused(_CHANGED)
         now, move = reader.tree, None
         if self._rule.moves:
             source, destination = step.before["paths"][-2:]
@@ -173,14 +164,25 @@ class FileUndo:
 
         if reader.contents:
             await engine.journal.write(keep_overwritten)
-        await asyncio.to_thread(_put_back, move, wanted, now, contents)
 
+        def put_back() -> None:
+            # The journal may have kept it waiting, and a person may have saved a file meanwhile.
+            if self._read_now(step.before, wanted).tree != reader.tree:
+                raise Refused(_CHANGED)
+            if move is not None:
+                os.rename(*move)
+                trees.sync_folders(list(move))
+            trees.restore(wanted, now, contents)
 
-def _put_back(move: tuple[str, str] | None, wanted: trees.Tree, now: trees.Tree, contents: dict[str, bytes]) -> None:
-    if move is not None:
-        os.rename(*move)
-        trees.sync_folders(list(move))
-    trees.restore(wanted, now, contents)
+        await asyncio.to_thread(put_back)
+
+    async def _may_overwrite(self, files: trees.Tree) -> bool:
+        """The engine looked for a later edit, but before it recorded the undo's intent."""
+        engine = self._engine
+        step = await engine.step(current_step().id)
+        if step.state_after is not None and (await engine.value(step.state_after))["files"] == files:
+            return True
+        return (await engine.run(step.detail["undo"]["run_id"])).detail.get("force", False)
 
 
 def _under(tree: trees.Tree, top: str) -> trees.Tree:

@@ -7,6 +7,7 @@ import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ from sagaflow_mcp.proxy.transports import environment_of
 from sagaflow_mcp.proxy.upstream import Upstream
 
 _ROOTS_SECONDS = 3.0
+_OWN = "sagaflow's own journal, key, policy or tokens"
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -49,6 +51,11 @@ class Folders:
     @property
     def from_client(self) -> bool:
         return bool(self._upstream.roots) and self._files.folders_from is not None
+
+    @property
+    def takes_full_paths(self) -> bool:
+        """An upstream that passes the probe does, and so does one that follows the client's roots."""
+        return self._files.probe is not None or self.from_client
 
     async def served(self) -> list[str]:
         upstream, source = self._upstream, self._files.folders_from
@@ -92,19 +99,22 @@ class Folders:
         return [link for link in links if self.home_of(link)]
 
     async def guard(self, paths: list[str], *, with_contents: bool) -> None:
-        """Refuse a call that reaches the journal, its key or the policy, or, `with_contents`, a folder of theirs."""
+        """Refuse a call that reaches a protected file or, `with_contents`, a folder that holds one."""
         if not self._upstream.spec.command:
             return
         served = await self.served()
         for path in paths:
             if "\0" in path:
                 raise Refused("a path cannot hold a NUL character")
-            real = _folded(_real(self.absolute(path, served)))
-            for own in self._protected:
+            reached = [_real(self.absolute(path, served))]
+            # Some servers start a relative path at their working folder.
+            if not os.path.isabs(path) and self.home_of(nearby := _real(self.absolute(path, []))):
+                reached.append(nearby)
+            for real, own in product(map(_folded, reached), self._protected):
                 if real.startswith(own) and real[len(own) : len(own) + 1] in ("", ".", "-", os.sep):
-                    raise Refused(f"{path} is part of sagaflow's own journal, key or policy")
+                    raise Refused(f"{path} is part of {_OWN}")
                 if with_contents and is_within(own, real):
-                    raise Refused(f"{path} holds sagaflow's own journal, key or policy")
+                    raise Refused(f"{path} holds {_OWN}")
 
     async def prove_shared(self, path: str) -> None:
         """Raises CannotUndo unless the upstream can see a file that is made here, near `path`."""
@@ -141,20 +151,24 @@ def _folded(path: str) -> str:
 
 
 def _real(absolute: str) -> str:
-    """With links followed. A name that is missing stands for one that differs only in Unicode form."""
+    """With links followed, and spelled as on disk."""
     real = os.path.realpath(absolute)
-    if os.path.lexists(real):
-        return _as_on_disk(real) if sys.platform == "darwin" else real
-    parent, name = os.path.split(real)
-    if parent == real:
-        return real
-    parent = _real(parent)
+    if (found := respelled(real)) != real:
+        real = os.path.realpath(found)
+    return _as_on_disk(real) if sys.platform == "darwin" and os.path.lexists(real) else real
+
+
+def respelled(path: str) -> str:
+    """A name that is missing stands for one that differs only in Unicode form."""
+    parent, name = os.path.split(path)
+    if path.isascii() or parent == path or os.path.lexists(path):
+        return path
+    parent = respelled(parent)
     if not name.isascii() and not os.path.lexists(os.path.join(parent, name)):
         with suppress(OSError):
             wanted = unicodedata.normalize("NFC", name)
             name = next((one for one in os.listdir(parent) if unicodedata.normalize("NFC", one) == wanted), name)
-    found = os.path.join(parent, name)
-    return found if found == real else os.path.realpath(found)
+    return os.path.join(parent, name)
 
 
 def _as_on_disk(path: str) -> str:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import anyio
@@ -37,7 +38,6 @@ from sagaflow_mcp.proxy.wrapped import WrappedTool
 from sagaflow_mcp.server import replies
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
 from sagaflow_mcp.server.gateway import Gateway
-from sagaflow_mcp.server.schemas import ADDED_ARGUMENTS
 
 
 @asynccontextmanager
@@ -77,6 +77,7 @@ class Proxy:
         journal: Location = None,
         one_client: bool = True,
         approve_in_client: bool = False,
+        auth_file: Path | None = None,
         clock: Clock | None = None,
     ) -> None:
         self.setup, policy = setup, setup.policy
@@ -96,7 +97,7 @@ class Proxy:
         self.engine = Engine(driver, config)
         self.worker = Worker(self.engine, _webhook(setup))
         self.tools: dict[str, WrappedTool] = {}
-        self._protected = [str(path) for path in (driver.place, driver.key_path, setup.path) if path]
+        self._protected = [str(path) for path in (driver.place, driver.key_path, setup.path, auth_file) if path]
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -178,18 +179,16 @@ class Proxy:
             if (tool := self.tools.get(params.name)) is None:
                 unknown = types.TextContent(type="text", text=f"Unknown tool: {params.name}")
                 return types.CallToolResult(content=[unknown], is_error=True)
-            reading = tool.reads(arguments)
-            work = partial(self._read if reading else self._write, tool, params)
-            return await self._relay.serve(context, params, tool.upstream, work, stateless=reading)
+            reading = tool.as_read(arguments)
+            work = partial(self._write, tool, params) if reading is None else partial(self._read, tool, params, reading)
+            return await self._relay.serve(context, params, tool.upstream, work, stateless=reading is not None)
 
-    async def _read(self, tool: WrappedTool, params: types.CallToolRequestParams, caller: Caller) -> Any:
+    async def _read(
+        self, tool: WrappedTool, params: types.CallToolRequestParams, arguments: dict[str, Any], caller: Caller
+    ) -> Any:
         params.name, params.task = tool.tool.name, None
-        if params.arguments and (tool.treatment.kind != "read" or "saga_run_id" in params.arguments):
-            added = ADDED_ARGUMENTS.keys() - tool.schema.properties.keys()
-            params.arguments = {name: value for name, value in params.arguments.items() if name not in added}
-        arguments = params.arguments or {}
-        if None in arguments.values():
-            params.arguments = tool.schema.mended(arguments)
+        if params.arguments:
+            params.arguments = arguments
         status: StepStatus = "failed"
         try:
             await tool.guard(arguments, writing=False)

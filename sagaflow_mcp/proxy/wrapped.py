@@ -1,6 +1,7 @@
 """An upstream's tool as the engine runs it: a rule turned into an Action's hooks."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from mcp import MCPError
@@ -22,6 +23,7 @@ from sagaflow_mcp.proxy.policy import UndoCall
 from sagaflow_mcp.proxy.treatment import Rulebook, Treatment
 from sagaflow_mcp.proxy.upstream import NotStarted, Unanswered, text_of, value_of
 from sagaflow_mcp.server.gateway import Gateway
+from sagaflow_mcp.server.schemas import ADDED_ARGUMENTS
 
 _LOST_ANSWER = "The upstream's answer was lost, but its state shows that the call took effect."
 _ORPHAN_SECONDS = 2 * (keeper.POLL_SECONDS + keeper.GRACE_SECONDS)
@@ -87,11 +89,21 @@ class WrappedTool:
         arguments.secrets |= self.upstream.credentials
         return arguments
 
-    def reads(self, arguments: dict[str, Any]) -> bool:
-        """Whether this call changes nothing."""
+    def as_read(self, given: dict[str, Any]) -> dict[str, Any] | None:
+        """The arguments to pass on if this call changes nothing. None if it may."""
         if self.treatment.kind == "read":
-            return True
-        return self.rule.read_when is not None and evaluate(self.rule.read_when, {"args": arguments}) is True
+            own = self._own(given) if "saga_run_id" in given else given
+            return self.schema.mended(own) if None in own.values() else own
+        if self.rule.read_when is not None:
+            with suppress(SagaFlowError, TypeError, ValueError):  # what cannot be judged is a write
+                arguments = self.schema.parse(self._own(given))
+                if evaluate(self.rule.read_when, {"args": arguments.values}) is True:
+                    return arguments.data
+        return None
+
+    def _own(self, given: dict[str, Any]) -> dict[str, Any]:
+        added = ADDED_ARGUMENTS.keys() - self.schema.properties.keys()
+        return {name: value for name, value in given.items() if name not in added}
 
     async def guard(self, arguments: dict[str, Any], *, writing: bool) -> None:
         """Raises Refused."""
@@ -100,18 +112,18 @@ class WrappedTool:
 
     async def _resource(self, arguments: Arguments) -> Any:
         if self.rule.resource:
-            return evaluate(self.rule.resource, {"args": arguments.data})
+            return evaluate(self.rule.resource, {"args": arguments.values})
         assert self._folders is not None
-        served, paths = await self._folders.served(), named_paths(arguments.data, self.rule.path_arguments)
+        served, paths = await self._folders.served(), named_paths(arguments.values, self.rule.path_arguments)
         return self._folders.absolute(paths[0], served) if len(paths) == 1 else None
 
     async def _approve(self, arguments: Arguments) -> bool | str:
-        await self.guard(arguments.data, writing=True)
+        await self.guard(arguments.values, writing=True)
         approve, treatment = self.rule.approve, self.treatment
         if isinstance(approve, str):
             # A comparison with something missing, or of the wrong type, is null: that is no reason to go ahead.
             try:
-                answer = evaluate(approve, {"args": arguments.data})
+                answer = evaluate(approve, {"args": arguments.values})
             except (TypeError, ValueError):
                 return f"the policy's {approve} cannot be worked out for these arguments"
             compares = expressions.compiled(approve).parsed["type"] == "comparator"
@@ -130,12 +142,12 @@ class WrappedTool:
 
     async def _require_conditions(self, arguments: Arguments) -> None:
         for condition in self.rule.undo_needs:
-            if not is_true(await readings.read(self.upstream, condition, arguments.data, self.schema.properties)):
+            if not is_true(await readings.read(self.upstream, condition, arguments.values, self.schema.properties)):
                 raise CannotUndo(condition.otherwise)
 
     def _rehearse_undo(self, arguments: Arguments, before: Any) -> None:
         """Raises CannotUndo if the undo names a missing path, as far as that shows without the result."""
-        scope = {"args": arguments.data, "before": before}
+        scope = {"args": arguments.values, "before": before}
         for call in self.rule.undo:
             if not _reads(call.when, "result") and self._applies(call, scope):
                 self._evaluate([one for one in call.args.values() if not _reads(one, "result")], scope)
@@ -154,7 +166,7 @@ class WrappedTool:
         if ahead := first or (step.approved and not await self._has_started()):
             await self._require_conditions(arguments)
         found = [
-            await readings.read(self.upstream, reading, arguments.data, self.schema.properties)
+            await readings.read(self.upstream, reading, arguments.values, self.schema.properties)
             for reading in self.rule.state
         ]
         state = found[0] if len(found) == 1 else found
@@ -169,9 +181,9 @@ class WrappedTool:
         step, outgoing = current_step(), arguments.data
         try:
             if step.approved:
-                await self.guard(outgoing, writing=True)
+                await self.guard(arguments.values, writing=True)
             if self._files is not None and step.before is not None:
-                outgoing = await self._files.outgoing(outgoing, step.before)
+                outgoing = await self._files.outgoing(arguments, step.before)
         except (NotStarted, MCPError, CannotUndo) as error:
             raise Refused(str(error)) from None
         return await self._write(self.tool.name, outgoing, arguments.request)
@@ -207,9 +219,9 @@ class WrappedTool:
         if canonical(now) == canonical(step.before):
             raise (Refused if ended else UpstreamError)("its state is unchanged")
         if self._files is not None:
-            happened = self._files.happened(arguments.data, step.before, now)
+            happened = self._files.happened(arguments.values, step.before, now)
         else:
-            scope = {"args": arguments.data, "before": step.before, "now": now}
+            scope = {"args": arguments.values, "before": step.before, "now": now}
             happened = is_true(self._evaluate(self.rule.happened, scope))
         if not happened:
             raise UpstreamError("its state does not show whether it happened")
@@ -249,6 +261,6 @@ def _reads(template: Any, name: str) -> bool:
 
 def _hook(expression: str | None) -> Hook[Any] | None:
     async def hook(arguments: Arguments) -> Any:
-        return evaluate(expression, {"args": arguments.data})
+        return evaluate(expression, {"args": arguments.values})
 
     return hook if expression else None

@@ -92,7 +92,7 @@ def call(request_id, name, arguments):
             tickets = (tickets | {entry.get("opened")}) - {entry.get("closed"), None}
         return say(sorted(tickets))
     if name == "look":
-        return say("No such file", isError=True)
+        return say("Found") if "sees" in FLAGS else say("No such file", isError=True)
     if name == "remove":
         (shutil.rmtree if os.path.isdir(arguments["path"]) else os.unlink)(arguments["path"])
     if name == "about":

@@ -1,5 +1,6 @@
 """The filesystem recipe, against the real server."""
 
+import itertools
 import os
 import random
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from sagaflow_mcp.proxy import file_undo
+from sagaflow_mcp.engine import file_states
 from sagaflow_mcp.proxy.server import Proxy
 from sagaflow_mcp.proxy.setup import prepare
 from tests.proxy.support import SAGAFLOW, Agent, node_server, picture, receipt, text
@@ -117,7 +118,7 @@ async def test_a_later_edit_is_a_conflict_and_survives(wrap, root, server):
         assert (root / "utf8.txt").read_bytes() == CONTENTS["utf8.txt"]
         engine = agent.proxy.engine
         found = await engine.value((await engine.step(steps[0])).detail["undo"]["found"])
-        assert await file_undo.snapshot(engine, found["files"][str(root / "utf8.txt")]["hash"]) == b"person"
+        assert await file_states.snapshot(engine, found["files"][str(root / "utf8.txt")]["hash"]) == b"person"
 
 
 async def test_a_retry_is_replayed_and_a_miss_changes_nothing(wrap, root, server):
@@ -249,3 +250,33 @@ async def test_the_command_keeps_files_sealed_and_passes_five_megabytes(root, se
     assert f"{kept}  {root / 'old.txt'}, before the step" in listed and "structuredContent" not in listed
     subprocess.run([*SAGAFLOW, "snapshot", kept, tmp_path / "out", "--journal", journal], check=True)
     assert Path(tmp_path / "out").read_bytes() == secret
+
+
+async def test_an_edit_made_while_an_undo_waits_for_the_journal_survives(wrap, root, server, monkeypatch):
+    async with wrap(server) as agent:
+        journal, path, conflicts = agent.proxy.engine.journal, root / "utf8.txt", 0
+        write = journal.write
+        for moment in range(100):
+            step, writes = await agent.do("write_file", path="utf8.txt", content=f"agent {moment}"), itertools.count()
+
+            def edit_then_write(*args, moment=moment, writes=writes, **options):
+                if next(writes) == moment:
+                    path.write_text("person")
+                return write(*args, **options)
+
+            with monkeypatch.context() as patch:
+                patch.setattr(journal, "write", edit_then_write)
+                conflicts += len((await agent.undo(step))["standing"])
+            if next(writes) <= moment:
+                break
+            assert path.read_text() == "person", moment
+            path.write_text("original")
+    assert conflicts >= 3
+
+
+async def test_a_files_lines_are_not_shown_if_the_policy_calls_them_secret(wrap, root, server):
+    async with wrap(server, 'tools.write_file.secrets = "content"') as agent:
+        await agent.undo_all(step := await agent.do("write_file", path="new.txt", content="private words"))
+        view = (await agent.call("saga_show", id=step)).structured_content
+        _, after = await file_states.comparable(agent.proxy.engine, view["before"], view["after"], view["arguments"])
+    assert after[str(root / "new.txt")]["size"] == 13 and "private" not in str(after)

@@ -28,6 +28,8 @@ from tests.proxy.support import UNDOABLE, WITH_STATE, picture, receipt, text
         ('[tools.a]\nkey = "lenght(args)"', "Did you mean 'length'?"),
         ("[tool.a]", "Did you mean 'tools'?"),
         ("[limits]\nwiat = 3", "limits: there is no limit 'wiat'. Did you mean 'wait'?"),
+        ('[limits]\nsnapshot_bytes = "256m"', "limits: snapshot_bytes must be a whole number"),
+        ("[limits]\nnesting = 0.5", "limits: nesting must be a whole number"),
         ('[[budgets]]\nlimit = 3\nperiod = "an hour"', "budgets[0].period: 'an hour' is not a duration"),
         ("[upstreams.a]", "upstreams.a: give either command"),
         ('[upstreams.a]\ncommand = ["a"]\n[tools.b]', "upstreams.a.tools"),
@@ -156,3 +158,19 @@ async def test_a_policy_of_your_own_brings_back_what_a_tool_deletes(wrap, ledger
     async with wrap(ledger.server(), policy + 'files.probe.tool = "look"') as agent:
         assert "does not seem to share" in text(await agent.held("remove", path=str(root / "file")))
     assert picture(root.parent) == original
+
+
+async def test_a_server_that_resolves_paths_its_own_way_changes_the_file_that_was_kept(
+    wrap, ledger, tmp_path, monkeypatch
+):
+    (root := tmp_path / "served").mkdir()
+    (root / "sub").mkdir()
+    for name in ("notes", "sub/notes", "cafe\u0301"):
+        (root / name).write_text(name)
+    original = picture(root)
+    monkeypatch.chdir(root / "sub")  # where this upstream would start a relative path
+    policy = f'files = {{ folders = {json.dumps(str(root))}, probe.tool = "look" }}\ntools.remove.paths = "path"'
+    async with wrap(ledger.server("sees"), policy) as agent:
+        for path in ("notes", "caf\u00e9"):
+            await agent.undo_all(await agent.do("remove", path=path))
+            assert picture(root) == original

@@ -1,5 +1,6 @@
 """`wrap`: guard a server that someone else wrote. `snapshot`: get back a file that the journal has kept."""
 
+import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -61,11 +62,13 @@ def wrap(
 
         setup = prepare(command or (), url=url, headers=header or (), policy=config, name=name)
 
+        from sagaflow_mcp.journal.location import STARTED_FOR_WORK
         from sagaflow_mcp.proxy import serving
         from sagaflow_mcp.proxy.server import Proxy
 
-        proxy = Proxy(setup, journal=journal, one_client=not http, approve_in_client=approve_in_client)
-        if http:
+        proxy = Proxy(setup, journal=journal, one_client=not http, approve_in_client=approve_in_client, auth_file=auth)
+        # Started only to carry out a decision, it opens no port, and ends when its starter closes stdin.
+        if http and not os.environ.get(STARTED_FOR_WORK):
             await serving.over_http(proxy, host=host, port=port, auth=auth, console=console, stateless_http=stateless)
         else:
             await serving.over_stdio(proxy)
@@ -79,13 +82,11 @@ def snapshot(
     journal: JournalOption = None,
 ) -> None:
     """Write out a file as the journal kept it: before a step, or before an undo overwrote it."""
-    import os
-
-    from sagaflow_mcp.proxy import file_undo
+    from sagaflow_mcp.engine import file_states
 
     async def read(engine: "Engine") -> bytes | None:
         await engine.unlock()
-        return await file_undo.snapshot(engine, hash) if hash.startswith("file-") else None
+        return await file_states.snapshot(engine, hash)
 
     if (content := with_engine(journal, read)) is None:
         fail(f"The journal holds no file {hash!r}.")
