@@ -1,6 +1,5 @@
 """What is to be wrapped: the command line and the policy file, put together."""
 
-import hashlib
 import json
 import os
 import re
@@ -8,12 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from sagaflow_mcp.proxy import naming
 from sagaflow_mcp.proxy.policy import Policy, Rules, SetupError, UpstreamSpec, load
-
-_PACKAGE = re.compile(r"[@\w./\\-]*(mcp|server)[@\w./\\-]*", re.IGNORECASE)
-_FILLER = re.compile(r"^(mcp[-_])?(server[-_])?|([-_]mcp)?([-_]server)?(@[^@]*|\.py|\.[mc]?js|\.exe|\.cmd)?$")
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Setup:
 
     @property
     def source(self) -> str:
-        return " + ".join(map(describe, self.upstreams.values()))
+        return " + ".join(map(naming.describe, self.upstreams.values()))
 
     @property
     def environment(self) -> dict[str, str]:
@@ -38,7 +34,7 @@ class Setup:
         found = dict(os.environ)
         for name, spec in self.upstreams.items():
             found |= {f"{key} of {name}".replace(" ", "_"): value for key, value in spec.env.items()}
-            found[f"UPSTREAM_CONFIG_{name}"] = json.dumps([_address(spec), spec.headers])
+            found[f"UPSTREAM_CONFIG_{name}"] = json.dumps([naming.address(spec), spec.headers])
         return found
 
 
@@ -61,13 +57,13 @@ def prepare(
         upstreams = {
             label: _filled_in(spec, path.parent, f"{path}: upstreams.{label}") for label, spec in said.upstreams.items()
         }
-        derived = _derived_name("+".join(upstreams), [str(path)])
+        derived = naming.server_name("+".join(upstreams), [str(path)])
     else:
         rules = {key: getattr(said, key) for key in Rules.model_fields}
         given = {key: expand(value, "--header") for key, value in map(_header, headers)}
         spec = UpstreamSpec(command=list(command), url=url, headers=given).model_copy(update=rules)
-        upstreams = {_label(spec): spec}
-        derived = _derived_name(_label(spec), _address(spec))
+        upstreams = {naming.label(spec): spec}
+        derived = naming.server_name(naming.label(spec), naming.address(spec))
     for spec in upstreams.values():
         if spec.url and not re.match(r"https?://[^/\s]", spec.url):
             raise SetupError("An upstream's URL must start with http:// or https://.")
@@ -77,7 +73,9 @@ def prepare(
 def prepare_one(**upstream: Any) -> Setup:
     """One upstream with no policy, from what a client's entry says: command, env and cwd, or url and headers."""
     spec = UpstreamSpec(**upstream)
-    return Setup(_derived_name(_label(spec), _address(spec)), Policy(), {_label(spec): spec}, None)
+    return Setup(
+        naming.server_name(naming.label(spec), naming.address(spec)), Policy(), {naming.label(spec): spec}, None
+    )
 
 
 def expand(text: str, where: str) -> str:
@@ -109,40 +107,3 @@ def _filled_in(spec: UpstreamSpec, folder: Path, where: str) -> UpstreamSpec:
             "headers": {key: expand(value, f"{where}.headers.{key}") for key, value in spec.headers.items()},
         }
     )
-
-
-def _as_path(word: str, spec: UpstreamSpec) -> str | None:
-    path = os.path.join(spec.cwd or "", word)
-    return os.path.abspath(path) if word and os.path.exists(path) else None
-
-
-def _address(spec: UpstreamSpec) -> list[str]:
-    """The same for `.` and for that folder's full name, and different for `.` in another folder."""
-    return [spec.url] if spec.url else [spec.command[0], *(_as_path(word, spec) or word for word in spec.command[1:])]
-
-
-def describe(spec: UpstreamSpec) -> str:
-    """The command or URL, without the parts that could be credentials."""
-    if spec.url:
-        parts = urlsplit(spec.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    program, *words = spec.command
-    shown = [
-        _as_path(w, spec) or (w if re.fullmatch(r"--?[a-z-]+", w) or _PACKAGE.fullmatch(w) else "…") for w in words
-    ]
-    return " ".join([program, *shown])
-
-
-def _label(spec: UpstreamSpec) -> str:
-    if spec.url:
-        return describe(spec).partition("://")[2]
-    names = [Path(word).name for word in spec.command]
-    scripts = [name for name in names[1:] if name.endswith(".py")]
-    parts = [part for word in spec.command if _PACKAGE.fullmatch(word) for part in reversed(Path(word).parts)]
-    likely = [*filter(_PACKAGE.fullmatch, names), *scripts, *filter(_PACKAGE.fullmatch, parts), names[0]]
-    return _FILLER.sub("", likely[0]) or "server"
-
-
-def _derived_name(label: str, address: list[str]) -> str:
-    digest = hashlib.sha256(json.dumps(address).encode()).hexdigest()[:6]
-    return f"{re.sub(r'[^A-Za-z0-9.+]+', '-', label)[:40]}-{digest}"

@@ -5,7 +5,6 @@ import contextvars
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
@@ -17,10 +16,9 @@ from pydantic import BaseModel, TypeAdapter
 
 from sagaflow_mcp.engine.observing import logger
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.proxy import transports
+from sagaflow_mcp.proxy import naming, transports
 from sagaflow_mcp.proxy.callers import Caller, cannot_ask
 from sagaflow_mcp.proxy.policy import SetupError, UpstreamSpec
-from sagaflow_mcp.proxy.setup import describe
 
 T = TypeVar("T", bound=BaseModel)
 TOOL_RESULT: TypeAdapter[Any] = TypeAdapter(types.CallToolResult | types.InputRequiredResult)
@@ -28,8 +26,6 @@ ALL_CAPABILITIES = frozenset({"elicitation", "sampling", "roots"})
 _ROUNDS_MAX = 50
 _PAGES_MAX = 1000
 _LISTEN_SECONDS = 5.0
-# What these start runs somewhere else, and goes on there when they end.
-_BRIDGES = {"docker", "podman", "nerdctl", "kubectl", "ssh", "wsl", "mcp-remote", "mcp-proxy", "supergateway"}
 
 
 class NotStarted(SetupError):
@@ -43,8 +39,7 @@ class Unanswered(MCPError):
 class Upstream:
     def __init__(self, name: str, spec: UpstreamSpec, *, echo: bool, offers: frozenset[str]) -> None:
         self.name, self.spec, self._echo = name, spec, echo
-        programs = {Path(word).stem.partition("@")[0].lower() for word in spec.command}
-        self.local = bool(spec.command) and (not programs & _BRIDGES if spec.local is None else spec.local)
+        self.local = naming.is_local(spec)
         self.offers = offers  # what a legacy upstream is told that its client can do
         self.credentials = transports.credentials_of(spec)
         self.info = types.Implementation(name=name, version="")
@@ -106,9 +101,11 @@ class Upstream:
                 self._listening.cancel()
             if not self._started.done():
                 tail = f"\nIts stderr ended:\n{said}" if (said := stderr.tail()) else ""
-                text = f"The upstream {self.name} ({describe(self.spec)}) did not start: {cause.rstrip('.')}.{tail}"
-                hidden = {*self.credentials, *self.spec.headers.values(), self.spec.url}
-                self._started.set_result(masking.mask_text(text, set(filter(None, hidden))))
+                hidden = set(filter(None, [*self.credentials, *self.spec.headers.values(), self.spec.url]))
+                why = masking.mask_text(f"{cause.rstrip('.')}.{tail}", hidden)
+                self._started.set_result(
+                    f"The upstream {self.name} ({naming.describe(self.spec)}) did not start: {why}"
+                )
 
     def _connect(self, stderr: transports.Stderr) -> Client:
         async def sample(_: Any, params: Any) -> Any:
