@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from mcp.types import Tool
 
+from sagaflow_mcp.model.display import visible
 from sagaflow_mcp.proxy.treatment import Rulebook, Treatment
 
 _HEADER = """\
@@ -17,13 +18,8 @@ _MAKES = re.compile(r"create|add|insert|new|open|book")
 _REMOVES = ("delete", "remove", "cancel", "close")
 
 
-def printable(text: str) -> str:
-    """An upstream's words must not end a comment, or drive a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(printable(name), ensure_ascii=False)
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else json.dumps(name, ensure_ascii=False)
 
 
 def _field(root: str, name: str) -> str:
@@ -31,18 +27,19 @@ def _field(root: str, name: str) -> str:
 
 
 def draft(book: Rulebook) -> str:
-    return "\n\n".join([_HEADER, *("\n".join(_draft_tool(book, treatment)) for treatment in book.treatments())])
+    """An upstream's words are made visible, so that they cannot end a comment or drive a terminal."""
+    return "\n\n".join([_HEADER, *("\n".join(map(visible, _draft_tool(book, one))) for one in book.treatments())])
 
 
 def _draft_tool(book: Rulebook, treatment: Treatment) -> Iterator[str]:
     tool = book.upstream.tools[treatment.tool]
     if tool.description:
-        yield f"# {textwrap.shorten(printable(tool.description), 110)}"
-    yield printable(f"# Arguments: {', '.join(tool.input_schema.get('properties', ())) or 'none'}")
-    yield printable(f"# Now: {summary(treatment)}: {treatment.why}")
+        yield f"# {textwrap.shorten(tool.description, 110)}"
+    yield f"# Arguments: {', '.join(tool.input_schema.get('properties', ())) or 'none'}"
+    yield f"# Now: {summary(treatment)}: {treatment.why}"
     yield f"[tools.{_key(tool.name)}]"
     if treatment.kind == "irreversible":
-        yield printable(f"# undo = {_likely_undo(tool, book.upstream.tools)}")
+        yield f"# undo = {_likely_undo(tool, book.upstream.tools)}"
         yield '# refusals = ["Not found"]  # how its errors start when nothing has changed'
         yield "# approve = false  # run it without asking, even with no undo"
         yield '# kind = "read"  # if it changes nothing'
@@ -77,4 +74,4 @@ def table(books: list[Rulebook]) -> str:
         name_width, summary_width = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
         lines.append(f"{book.upstream.name} (recipe: {book.recipe_name})")
         lines += [f"  {name:{name_width}}  {how:{summary_width}}  {why}" for name, how, why in rows]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(visible, lines))

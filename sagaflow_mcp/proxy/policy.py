@@ -1,8 +1,7 @@
-"""The policy file: what it may say, and reading it with errors that name the mistake."""
+"""What a policy file may say."""
 
 import difflib
 import re
-import tomllib
 import typing
 from collections.abc import Iterable
 from functools import partial
@@ -16,7 +15,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
@@ -24,6 +22,7 @@ from pydantic import (
 
 from sagaflow_mcp.model.settings import DAY, HOUR, MINUTE, Limits
 from sagaflow_mcp.proxy import expressions
+from sagaflow_mcp.server import toml_files
 
 _UNITS = {"s": 1.0, "m": MINUTE, "h": HOUR, "d": DAY}
 LITERALS = "A number or a flag goes in backticks, as `50000` or `true`, and text in single quotes."
@@ -246,20 +245,4 @@ T = typing.TypeVar("T", bound=Table)
 
 
 def load(path: Path, model: type[T]) -> T:
-    try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}.") from None
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        raise SetupError("\n".join(_mistake(path, one["loc"], one["msg"]) for one in error.errors())) from None
-
-
-def _mistake(path: Path, location: tuple[int | str, ...], message: str) -> str:
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-    return ": ".join(filter(None, [str(path), key, message.removeprefix("Value error, ")]))
+    return toml_files.load(path, model, SetupError)

@@ -17,10 +17,9 @@ from pydantic import TypeAdapter
 
 from sagaflow_mcp.proxy.callers import Caller, Context, Parking
 from sagaflow_mcp.proxy.policy import SetupError
-from sagaflow_mcp.proxy.upstream import NotStarted, Upstream
+from sagaflow_mcp.proxy.upstream import NotStarted, Upstream, all_pages
 
 _LEVELS = typing.get_args(types.LoggingLevel)
-_PAGES_MAX = 1000
 _ROOTS_SECONDS = 30.0
 _LISTS: dict[str, tuple[str, Any, Any, str]] = {
     "prompts/list": ("prompts", types.ListPromptsRequest, types.ListPromptsResult, "prompts"),
@@ -166,10 +165,10 @@ class Relay:
 
     async def _gather(self, method: str, caller: Caller | None) -> Any:
         """Every upstream's whole list as one page."""
-        capability, request, result, attribute = _LISTS[method]
+        capability, _, result, attribute = _LISTS[method]
         items, owners = [], dict[tuple[str, str], Upstream]()
         for upstream in self._offering(capability):
-            for item in await _all_pages(upstream, request, result, attribute, caller):
+            for item in await _whole_list(upstream, method, caller):
                 if capability == "prompts":
                     item.name = upstream.spec.prefix + item.name
                 name = item.name if capability == "prompts" else getattr(item, "uri", None) or item.uri_template
@@ -283,16 +282,11 @@ def without_stamp(result: Any) -> Any:
     return result
 
 
-async def _all_pages(upstream: Upstream, request: Any, result: Any, attribute: str, caller: Caller | None) -> list[Any]:
-    items, cursor = [], None
-    for _ in range(_PAGES_MAX):
-        try:
-            page = await upstream.send(request(params=types.PaginatedRequestParams(cursor=cursor)), result, caller)
-        except MCPError as error:
-            if error.code != types.METHOD_NOT_FOUND:
-                raise
-            break
-        items += getattr(page, attribute)
-        if not (cursor := page.next_cursor):
-            break
-    return items
+async def _whole_list(upstream: Upstream, method: str, caller: Caller | None) -> list[Any]:
+    _, request, result, attribute = _LISTS[method]
+    try:
+        return await all_pages(lambda params: upstream.send(request(params=params), result, caller), attribute)
+    except MCPError as error:
+        if error.code != types.METHOD_NOT_FOUND:
+            raise
+        return []

@@ -1,7 +1,7 @@
-"""How each of an upstream's tools is treated: its recipe and policy, checked against its schemas."""
+"""How each of an upstream's tools is treated, by its recipe and the policy."""
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -10,8 +10,8 @@ from typing import Literal
 
 from mcp.types import Tool
 
-from sagaflow_mcp.proxy import expressions, fitting
-from sagaflow_mcp.proxy.policy import Call, Files, Recipe, Rule, load, nearest
+from sagaflow_mcp.proxy import fitting
+from sagaflow_mcp.proxy.policy import Recipe, Rule, load, nearest
 from sagaflow_mcp.proxy.upstream import Upstream
 
 Kind = Literal["read", "step", "irreversible", "hidden"]
@@ -76,9 +76,10 @@ class Rulebook:
         own = upstream.spec.tools.get(tool.name)
 
         def treated(kind: Kind, why: str, rule: Rule = rule, problems: tuple[str, ...] = ()) -> Treatment:
-            held = rule.approve is True or (kind == "irreversible" and rule.approve is None)
+            asks = rule.approve is True or (kind == "irreversible" and rule.approve is None)
+            held = asks and kind in ("step", "irreversible")
             name = upstream.spec.prefix + tool.name
-            return Treatment(upstream.name, tool.name, name, kind, held and kind[0] in "si", why, rule, problems)
+            return Treatment(upstream.name, tool.name, name, kind, held, why, rule, problems)
 
         if rule.hidden:
             return treated("hidden", "the policy hides it")
@@ -90,9 +91,8 @@ class Rulebook:
         kind = rule.kind or ("read" if says_read and not rule.undo else "step" if restores else "irreversible")
         if kind == "read" and own is not None and own.approve:
             kind = "irreversible"
-        if problems := tuple(
-            f"tools.{tool.name}.{one}" for one in _misfits(tool, rule, kind, upstream.tools, self.files)
-        ):
+        misfits = fitting.misfits(tool, rule, kind, upstream.tools, self.files)
+        if problems := tuple(f"tools.{tool.name}.{one}" for one in misfits):
             return treated("irreversible", "its rule does not fit the upstream's schemas", untrusted, problems)
         source = "the policy" if rule != self.recipe.tools.get(tool.name) else f"the {self.recipe_name} recipe"
         if kind == "read":
@@ -104,65 +104,6 @@ class Rulebook:
         if rule.undo:
             return treated(kind, f"undone by {', '.join(call.tool for call in rule.undo)} ({source})")
         if not upstream.local:
-            held = rule.model_copy(update={"approve": None, "idempotent": False})
-            return treated("irreversible", "its files are not on this machine", held)
+            remote = rule.model_copy(update={"approve": None, "idempotent": False})
+            return treated("irreversible", "its files are not on this machine", remote)
         return treated(kind, f"its files are kept and restored ({source})")
-
-
-def _parameters(tool: Tool) -> Collection[str] | None:
-    """None if the schema does not list them plainly."""
-    schema = tool.input_schema
-    composed = not {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}.isdisjoint(schema)
-    return None if composed or "properties" not in schema else schema["properties"].keys()
-
-
-def _misfits(tool: Tool, rule: Rule, kind: str, tools: Mapping[str, Tool], files: Files | None) -> Iterator[str]:
-    calls: list[tuple[str, Call]] = [
-        (key, call) for key in ("undo", "state", "undo_needs") for call in getattr(rule, key)
-    ]
-    templates = [(key, getattr(rule, key)) for key in ("read_when", "approve", "happened", "resource", "key")]
-    templates += [(key, [c.args, getattr(c, "select", None), getattr(c, "when", None)]) for key, c in calls]
-    named = [("paths", name) for name in filter(None, [*rule.path_arguments, rule.content])]
-    for key, template in templates:
-        for root, *rest in sorted(expressions.references(template)):
-            if root == "args" and rest:
-                named.append((key, rest[0]))
-            elif root in ("before", "now") and not rule.state:
-                yield f"{key}: it reads `{root}`, but the rule has no `state`."
-        yield from (f"{key}: {said}" for said in fitting.mistyped_comparisons(template, tool.input_schema))
-    for key, call in calls:
-        source = tool if key == "undo" else tools.get(call.tool)
-        read = [call.args, getattr(call, "select", None), getattr(call, "when", None)]
-        for said in fitting.unknown_paths(read, "result", source.output_schema if source else None):
-            yield f"{key}: {said}"
-    own = _parameters(tool)
-    for key, name in named:
-        if own is not None and name not in own:
-            yield f"{key}: {tool.name} has no argument {name!r}. {nearest(name, own)}"
-    if kind == "step" and not (rule.undo or rule.path_arguments):
-        yield 'kind: a step needs `undo` or `paths`. If it cannot be taken back, write kind = "irreversible".'
-    if kind == "step" and rule.path_arguments and (rule.undo or rule.state):
-        yield "undo: files named by `paths` are restored by the proxy, so the rule takes no `undo` or `state`."
-    if rule.path_arguments and files is None:
-        yield "paths: say which folders the upstream serves, in a [files] table."
-    elif rule.path_arguments and files is not None:
-        calls += [("paths", files.folders_from)] if files.folders_from else []
-        calls += [("paths", Call(tool=files.probe.tool, args={files.probe.argument: 0}))] if files.probe else []
-    for key, call in calls:
-        yield from (f"{key}: {problem}" for problem in _call_misfits(call, tools))
-        hints = tools[call.tool].annotations if call.tool in tools else None
-        if key != "undo" and (call.tool == tool.name or (hints is not None and hints.read_only_hint is False)):
-            yield f"{key}: {call.tool} writes, so it cannot be used to look."
-
-
-def _call_misfits(call: Call, tools: Mapping[str, Tool]) -> Iterator[str]:
-    if call.tool not in tools:
-        yield f"there is no tool {call.tool!r}. {nearest(call.tool, tools)}"
-        return
-    taken = _parameters(tools[call.tool])
-    for name in call.args:
-        if taken is not None and name not in taken:
-            yield f"{call.tool} has no argument {name!r}. {nearest(name, taken)}"
-    for name in tools[call.tool].input_schema.get("required", ()):
-        if name not in call.args:
-            yield f"{call.tool} needs the argument {name!r}."

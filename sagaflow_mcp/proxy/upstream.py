@@ -164,13 +164,12 @@ class Upstream:
             await self._list_tools(await self.session())
 
     async def _list_tools(self, session: ClientSession) -> None:
-        tools: dict[str, types.Tool] = {}
-        cursor = None
-        for _ in range(_PAGES_MAX if self.capabilities.tools else 0):
-            page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor) if cursor else None)
-            tools |= {tool.name: tool for tool in page.tools}
-            if not (cursor := page.next_cursor):
-                break
+        listed = (
+            await all_pages(lambda params: session.list_tools(params=params), "tools")
+            if self.capabilities.tools
+            else []
+        )
+        tools = {tool.name: tool for tool in listed}
         if tools != self.tools:
             self.tools = tools
             self.on_tools()
@@ -310,6 +309,16 @@ class _Watched:
     async def __aexit__(self, *details: object) -> None:
         self._ended.set()
         await self._stream.__aexit__(*details)
+
+
+async def all_pages(fetch: Callable[[types.PaginatedRequestParams], Awaitable[Any]], attribute: str) -> list[Any]:
+    items, cursor = [], None
+    for _ in range(_PAGES_MAX):
+        page = await fetch(types.PaginatedRequestParams(cursor=cursor))
+        items += getattr(page, attribute)
+        if not (cursor := page.next_cursor):
+            break
+    return items
 
 
 def _subscription(uri: str) -> types.SubscribeRequest:

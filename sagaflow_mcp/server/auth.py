@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import tomllib
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,7 +10,7 @@ from typing import Annotated, Any, Self
 import jwt
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from mcp.server.auth.provider import AccessToken
-from pydantic import AfterValidator, AnyHttpUrl, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, ConfigDict, Field, model_validator
 
 from sagaflow_mcp.console.hosting import is_loopback
 from sagaflow_mcp.engine.observing import logger
@@ -19,6 +18,7 @@ from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.identity import Identity, Role
 from sagaflow_mcp.model.records import DEFAULT_TENANT
 from sagaflow_mcp.model.values import encode
+from sagaflow_mcp.server import toml_files
 
 _TOKEN_CHARACTERS_MIN = 16
 _NAME_CHARACTERS_MAX = 200
@@ -155,16 +155,7 @@ class Auth(_Settings):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            return cls.model_validate(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
-        except ValidationError as error:
-            problem = "; ".join(
-                ": ".join(filter(None, [".".join(map(str, one["loc"])), one["msg"].removeprefix("Value error, ")]))
-                for one in error.errors()
-            )
-        except (OSError, ValueError) as error:
-            problem = str(error)
-        raise UsageError(f"The authentication file {os.fspath(path)} cannot be used: {problem}.")
+        return toml_files.load(Path(path), cls, UsageError)
 
     async def verify_token(self, token: str) -> AccessToken | None:
         identity, claims = self._by_fingerprint.get(_sha256(token)), {}

@@ -12,6 +12,7 @@ from mcp import MCPError
 from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.context import ServerRequestContext
 from mcp.types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from sagaflow_mcp.engine import answers, calls, decisions, history
@@ -26,7 +27,6 @@ from sagaflow_mcp.server.callers import identity_of
 
 Request = ServerRequestContext[Any, Any]
 _STATE_PREFIX = "sagaflow-approval:"
-_ASKS_BY_RESULT_SINCE = "2026-07-28"
 _OPEN_QUESTIONS_MAX = 1000
 # What a dialog cannot show whole is decided in the console or the terminal.
 _QUESTION_CHARACTERS_MAX = 4000
@@ -62,7 +62,7 @@ class ClientApproval:
                 asked.digests[step.id], questions[step.id] = decisions.digest(step), question
         if not questions:
             return proposed
-        if request.protocol_version >= _ASKS_BY_RESULT_SINCE:
+        if request.protocol_version in MODERN_PROTOCOL_VERSIONS:
             return self._as_result(asked, questions)
         if not request.session.can_send_request:
             return proposed
@@ -127,19 +127,18 @@ class ClientApproval:
         engine, (tenant, actor) = self.engine, asked.caller
         digests, asked.digests = asked.digests, {}
         approved: list[Step] = []
-        for step_id in [step_id for step_id in digests if _says_yes(replies.get(step_id))]:
-            try:
-                step = await decisions.approve(
-                    engine, step_id, by=f"{actor} (in the client)", shown=digests[step_id], tenant=tenant
-                )
-            except JournalError as error:
-                if approved:
-                    raise _recorded(approved) from error
-                raise
-            except SagaFlowError:
-                continue  # it changed or was decided meanwhile, and the outcome says so
-            approved.append(await decisions.carried_out(engine, step))
         try:
+            for step_id in [step_id for step_id in digests if _says_yes(replies.get(step_id))]:
+                try:
+                    step = await decisions.approve(
+                        engine, step_id, by=f"{actor} (in the client)", shown=digests[step_id], tenant=tenant
+                    )
+                except JournalError:
+                    raise
+                except SagaFlowError:
+                    continue  # it changed or was decided meanwhile, and the outcome says so
+                approved.append(step)
+                await decisions.carried_out(engine, step)
             return await self._outcome(action, await engine.step(asked.step_id), replayed=not digests)
         except JournalError as error:
             if approved:

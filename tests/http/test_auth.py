@@ -97,7 +97,7 @@ async def test_a_file_gives_tokens_by_value_by_variable_or_by_hash(tmp_path, mon
         ('[[tokens]]\nactor = "a"\ntoken = "short"', "16 or more"),
         ('[[tokens]]\nactor = "a"\nenv = "NOT_SET_ANYWHERE"', "NOT_SET_ANYWHERE"),
         ('[[tokens]]\nactor = "a"', "exactly one of"),
-        (f'[[tokens]]\nactor = "a"\ntoken = "{SECRET}"\nrole = "admin"', "tokens.0.role"),
+        (f'[[tokens]]\nactor = "a"\ntoken = "{SECRET}"\nrole = "admin"', r"tokens\[0\].role"),
         (f'[[tokens]]\nactor = "a"\ntoken = "{SECRET}"\ntennant = "north"', "tennant"),
         (f'[[tokens]]\nactor = "a"\ntoken = "{SECRET}"\n' * 2, "same token"),
         ('[jwt]\nissuer = "i"\naudience = "a"\njwks_url = "http://issuer.example"', "must be https"),

@@ -33,7 +33,7 @@ def check(
 
         prepared = setup.prepare(words, url=url, headers=header or (), policy=config)
         async with server.connected(prepared, echo=False) as books:
-            return drafting.table(books), [drafting.printable(one.text) for one in checking.findings(prepared, books)]
+            return drafting.table(books), [one.text for one in checking.findings(prepared, books)]
 
     table, problems = run_proxy(report)
     typer.echo(table)
