@@ -168,8 +168,13 @@ class AgentTools:
         fields: dict[str, Any] = given.model_dump() | {"limit": min(given.limit, _PAGE_STEPS_MAX)}
         search = history.search_for(self.engine, tenant=self.engine.caller()[0], **fields)
         steps, cursor = await history.page(self.engine, search)
+        words = f" for the words {' '.join(search.words)}" if search.words else ""
+        scope = (
+            f"Searched{words}: {'calls of ' + search.tool[:64] if search.tool else 'writes'} by every actor and every "
+            "guarded server in this tenant's journal. Your client's built-in tools are not recorded."
+        )
         rows: list[dict[str, Any]] = []
-        size = 0
+        size = len(encode(scope))
         for step in steps:
             mine = step.server == self.engine.server
             row = views.listed(step) if mine else {**views.outline(step), "summary": "(another server's step)"}
@@ -178,11 +183,6 @@ class AgentTools:
                 cursor = str(steps[len(rows) - 1].position)
                 break
             rows.append(row)
-        words = f" for the words {' '.join(search.words)}" if search.words else ""
-        scope = (
-            f"Searched{words}: {'calls of ' + search.tool[:64] if search.tool else 'writes'} by every actor and every "
-            "guarded server in this tenant's journal. Your client's built-in tools are not recorded."
-        )
         return {"steps": rows, "next_cursor": cursor, "scope": scope}
 
     async def _show(self, given: _Show) -> dict[str, Any]:

@@ -147,3 +147,13 @@ async def test_ids_sent_as_text_are_understood(desk):
     first, second, third = [(await desk.charge(n)).id for n in range(3)]
     assert (await desk.ask("saga_undo", ids=first))["undone"] == [first]
     assert (await desk.ask("saga_undo", ids=json.dumps([second, third], indent=1)))["undone"] == [third, second]
+
+
+async def test_a_long_query_does_not_push_steps_off_its_pages(desk):
+    query = " ".join(f"{number:02}".ljust(64, "x") for number in range(words.QUERY_WORDS_MAX))
+    ids = [(await desk.charge(number, memo=query)).id for number in range(110)]
+    seen, cursor = [], None
+    while not seen or cursor:
+        page = (await desk.call("saga_history", query=query, limit=100, cursor=cursor)).data
+        seen, cursor = seen + [step["step_id"] for step in page["steps"]], page["next_cursor"]
+    assert seen == ids[::-1]
