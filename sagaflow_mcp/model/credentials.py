@@ -29,7 +29,8 @@ _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _NAME_CHARACTERS = 64
 
 # After a port, `?` or `#` ends the host: what follows a later `@` is not where the URL leads.
-_URL_PASSWORD = re.compile(r"""://[^\s/:@"'?#\\]*+:(?!\d*+[?#\\])((?:[^\s/"'@]*+@)++)""")
+# An apostrophe may close a quotation, so it counts only among characters that cannot make a command.
+_URL_PASSWORD = re.compile(r"""://[^\s/:@"'?#\\]*+:(?!\d*+[?#\\])((?:[^\s/"'@]*+@|[\w.~%!*+='-]*+@)++)""")
 _ASSIGNMENT = re.compile(
     rf"""(?=[-acelmprst])(?:--(?:[a-z]{{1,20}}-){{0,3}}(?:{_ENDINGS})[ ](?!-)"""
     rf"""|(?:{_ENDINGS}|pwd(?!=/))(?:["']?[ ]?=(?![=>])[ ]?|["'][ ]?:[ ]?|(?P<prose>:[ ]?)))"""

@@ -81,6 +81,8 @@ def test_text_that_only_looks_like_a_credential_is_shown(text):
 
 
 def test_only_the_credential_is_cut_out_of_a_command():
+    assert mask_text("open('postgres://app:s3cr'3t@db.example/a')") == "open('postgres://app:***@db.example/a')"
+    assert mask_text(command := "curl 'http://a:b';reboot;'@host.example'") == command
     assert mask_text("TOKEN=abc123|sh; curl https://app:pw12@host.example/a") == (
         "TOKEN=***|sh; curl https://app:***@host.example/a"
     )
