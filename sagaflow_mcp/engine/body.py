@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
@@ -12,7 +13,7 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.errors import JournalError, Refused, SagaFlowError, UsageError
+from sagaflow_mcp.model.errors import Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Origin, Run, Step
 
 T = TypeVar("T")
@@ -66,16 +67,15 @@ class Body:
         count = self._names[name] = self._names.get(name, 0) + 1
         return name if count == 1 else f"{name}#{count}"
 
-    def expect(self, name: str, call: Callable[[], Awaitable[Any]]) -> Coroutine[Any, Any, Any]:
+    def expect(self, name: str, call: Callable[..., Awaitable[Any]], *args: Any) -> Coroutine[Any, Any, Any]:
         """Wrap a call made by a plain function, so that forgetting to await it fails the run by name."""
         token = object()
         self.never_awaited[token] = name
+        return self._awaited(token, call, args)
 
-        async def awaited() -> Any:
-            del self.never_awaited[token]
-            return await call()
-
-        return awaited()
+    async def _awaited(self, token: object, call: Callable[..., Awaitable[Any]], args: tuple[Any, ...]) -> Any:
+        del self.never_awaited[token]
+        return await call(*args)
 
     def next_slot(self, name: str) -> Slot:
         if self.ended:
@@ -92,14 +92,17 @@ class Body:
         arguments.secrets = self.secrets
         return Work(self.engine, action, arguments, self.run.tenant, self.run.actor)
 
-    async def step(self, action: Action, arguments: Arguments, prefix: str) -> Any:
+    def step(self, action: Action, arguments: Arguments, prefix: str) -> Awaitable[Any]:
         work = self._work(action, arguments)
         if action.kind == "read" and not self.durable and action.origin is None:
-            return await reads.read(work, self.run.id)
+            return reads.read(work, self.run.id)
         slot = self.next_slot(prefix + action.name)
-        value = await self.carry(slot, self.take(slot, work))
-        if action.kind != "read":
-            self._written_under.add(prefix)
+        reply = self.carry(slot, self.take(slot, work))
+        return self._note_nested_write(reply, prefix) if prefix and action.kind != "read" else reply
+
+    async def _note_nested_write(self, reply: Awaitable[Any], prefix: str) -> Any:
+        value = await reply
+        self._written_under.add(prefix)
         return value
 
     def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
@@ -139,12 +142,22 @@ class Body:
                     return leaf
         return leaves[0]
 
-    def recorded(self, write: asyncio.Future[T]) -> Awaitable[T]:
-        return self.engine.written(write, self.on_journal_away)
+    def record(self, function: Callable[[Transaction], T], *, sync: bool) -> asyncio.Future[T]:
+        return self.engine.write(function, sync=sync, keep=True, on_late=self.on_journal_away)
 
     async def take(self, slot: Slot, work: Work) -> None:
+        action, intent = work.action, intents.Intent(work, slot.name)
         try:
-            await self._take(slot, work)
+            if action.resource or action.approve:
+                await intent.ask_hooks()
+            if (place := action.turn_for(intent.resource)) is None:
+                step, outcome = await self._carry_out(slot, intent, None)
+            else:
+                holder = f"step {slot.name} of run {self.run.id}"
+                async with TakeTurn(self.engine, place, self.run.tenant, holder) as turn:
+                    await work.take_before()
+                    step, outcome = await self._carry_out(slot, intent, turn)
+            await (self.proposed(slot, work, step) if outcome is None else self.deliver(slot, work, step, outcome))
         except SagaFlowError as error:
             if error.code != "refused":
                 raise
@@ -153,68 +166,51 @@ class Body:
     async def refused_by_hook(self, slot: Slot, work: Work, error: Refused) -> None:
         self.fail(slot, error, fatal=False)
 
-    async def _take(self, slot: Slot, work: Work) -> None:
-        engine, action = self.engine, work.action
-        intent = await intents.intend(work, slot.name)
+    async def _carry_out(
+        self, slot: Slot, intent: intents.Intent, turn: TakeTurn | None
+    ) -> tuple[Step, effects.Outcome | None]:
+        """Record the step, run it, and record its outcome. A proposal has none yet."""
+        engine, work, action = self.engine, intent.work, intent.work.action
         registered = engine.actions.get(action.name) is action
         if not registered:
             found = action.origin(self.saga.namespace) if action.origin else {}
             intent.detail["origin"] = Origin(saga=self.saga.name, **found)  # type: ignore[typeddict-item]
-        holder = f"step {slot.name} of run {self.run.id}"
-        async with TakeTurn(engine, action.turn_for(intent.resource), self.run.tenant, holder) as turn:
-            if action.state is not None:
-                await work.take_before()
-            step = await self._add(slot, intent)
-            if not registered:
-                hooks.remember(engine, step, action)
-            if step.status == "started":
-                work.bind(step)
-                if action.timeout is not None:
-                    late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
-                    work.on_overdue = lambda: self.fail(slot, late, fatal=True)
-                outcome = await effects.perform(work, step)
-                step = await self._record(step, outcome, turn)
+        step = await intent.record(partial(self._add, slot, intent))
+        if not registered:
+            hooks.remember(engine, step, action)
         if step.status == "proposed":
-            return await self.proposed(slot, work, step)
+            return step, None
+        work.bind(step)
+        if action.timeout is not None:
+            late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
+            work.on_overdue = partial(self.fail, slot, late, fatal=True)
+        outcome = await effects.perform(work, step)
+        # On its way to the journal before the body goes on, and synced with the next intent or with the close.
+        write = partial(_write_outcome, step, outcome, turn)
+        if turn is not None:
+            turn.ended = True
+        is_plain = outcome.status == "completed" and not outcome.detail and not self.durable
+        if is_plain and engine.journal.send_ahead(write):
+            step = step._replace(status="completed")
+        else:
+            step = await self.record(write, sync=False)
         if not registered and step.status == "completed" and not self.durable:
             hooks.remember(engine, step, action, outcome.value)
-        await self.deliver(slot, work, step, outcome)
+        return step, outcome
 
-    async def _add(self, slot: Slot, intent: intents.Intent) -> Step:
-        def add(tx: Transaction) -> Step:
-            self.require_forward(tx)
-            why = intents.why_hold(tx, intent, self.run, slot.seq)
-            if why and intent.work.action.kind == "step" and not self.durable:
-                raise UsageError(
-                    f"{slot.name} needs approval ({why}), and an inline saga cannot wait for a person. "
-                    "Declare the saga with durable=True."
-                )
-            return intents.add(tx, intent, self.run, slot.seq, why)
-
-        while True:
-            try:
-                return await self.engine.write(add)
-            except intents.PreviewNeeded:
-                await intent.make_preview()
-            except JournalError:
-                intents.disown(self.engine, intent.step)
-                raise
+    def _add(self, slot: Slot, intent: intents.Intent, tx: Transaction) -> Step:
+        self.require_forward(tx)
+        why = intents.why_hold(tx, intent, self.run, slot.seq)
+        if why and intent.work.action.kind == "step" and not self.durable:
+            raise UsageError(
+                f"{slot.name} needs approval ({why}), and an inline saga cannot wait for a person. "
+                "Declare the saga with durable=True."
+            )
+        return intents.add(tx, intent, self.run, slot.seq, why)
 
     def require_forward(self, tx: Transaction) -> None:
         if not tx.read(queries.goes_forward(self.run.id, self.engine.owner.id)):
             raise SagaFlowError("run_closed", f"run {self.run.id} was stopped, so it takes no more steps.")
-
-    async def _record(self, step: Step, outcome: effects.Outcome, turn: TakeTurn) -> Step:
-        """On its way to the journal before the body goes on, and synced with the next intent or with the close."""
-
-        def write(tx: Transaction) -> Step:
-            turn.end(tx)
-            return effects.write_outcome(tx, step, outcome, told=False, in_body=True)
-
-        journal, turn.ended = self.engine.journal, True
-        if outcome.status == "completed" and not outcome.detail and not self.durable and journal.send_ahead(write):
-            return step._replace(status="completed")
-        return await self.recorded(self.engine.write(write, sync=False, keep=True))
 
     async def proposed(self, slot: Slot, work: Work, step: Step) -> None:
         self.has_proposals = True
@@ -304,6 +300,12 @@ class Body:
     async def settle(self) -> None:
         while pending := [task for task in self._tasks.values() if not task.done()]:
             await asyncio.wait(pending)
+
+
+def _write_outcome(step: Step, outcome: effects.Outcome, turn: TakeTurn | None, tx: Transaction) -> Step:
+    if turn is not None:
+        turn.end(tx)
+    return effects.write_outcome(tx, step, outcome, told=False, in_body=True)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sagaflow_mcp.engine import answers, effects, intents, reads, runs, sagas, settling
@@ -20,11 +21,17 @@ from sagaflow_mcp.model.values import excess
 _OPTION_CHARACTERS_MAX = 512
 
 
-def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Arguments, Options]:
-    """Split a write's three added arguments from its own, and validate both."""
-    limits, options = engine.limits, Options()
+def parse(engine: Engine, action: Action, given: dict[str, Any]) -> Arguments:
+    """Validate a tool's own arguments."""
+    limits = engine.limits
     if problem := excess(given, max_bytes=limits.argument_bytes, max_depth=limits.nesting):
         raise SagaFlowError("too_large", f"the arguments of {action.name} are {problem}. Nothing was done.")
+    return action.parse(given)
+
+
+def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Arguments, Options]:
+    """Split a write's three added arguments from its own, and validate both."""
+    options = Options()
     if action.kind != "read" and not {"saga_run_id", "saga_repeat_of", "idempotency_key"}.isdisjoint(given):
         given = dict(given)
         options.run_id = option("saga_run_id", given.pop("saga_run_id", None))
@@ -33,7 +40,7 @@ def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Argu
         options.key = option("idempotency_key", key)
         if options.run_id is not None and action.kind == "saga":
             raise SagaFlowError("invalid_arguments", f"{action.name} is a saga of its own: leave out saga_run_id.")
-    return action.parse(given), options
+    return parse(engine, action, given), options
 
 
 def option(name: str, value: Any) -> str | None:
@@ -87,6 +94,9 @@ class _Call:
         else:
             self.reply.set_result(answer)
 
+    def _answer_unrecorded(self, step: Step) -> None:
+        self._answer(answers.unrecorded(step))
+
     async def serve(self) -> Run | None:
         """Answer the call. For an inline saga, this task goes on to drive its run."""
         try:
@@ -108,8 +118,11 @@ class _Call:
         work, engine = self.work, self.engine
         action, context = work.action, work.context
         business_key = await work.ask("key", action.key) if action.key and not self.options.replaying else None
-        claim = Claim(await intents.intend(work, action.name), self.options, business_key)
-        resource, holder = action.turn_for(claim.intent.resource), f"{action.name}, called by {context.actor}"
+        intent = intents.Intent(work, action.name)
+        if action.resource or action.approve:
+            await intent.ask_hooks()
+        claim = Claim(intent, self.options, business_key)
+        resource, holder = action.turn_for(intent.resource), f"{action.name}, called by {context.actor}"
         tried_to_settle: set[str] = set()
         while True:
             look = (lambda: self._look_before_waiting(claim)) if resource else None
@@ -153,16 +166,11 @@ class _Call:
             claim.overlapped.add(step.id)
 
     async def _claim(self, claim: Claim) -> Claimed:
-        # An inline saga's opening is synced with its first intent.
-        sync = self.work.action.kind != "saga" or self.work.action.durable
-        while True:
-            try:
-                return await self.engine.write(claim.decide, sync=sync)
-            except intents.PreviewNeeded:
-                await claim.intent.make_preview()
-            except JournalError as error:
-                intents.disown(self.engine, claim.intent.step)
-                raise _not_run(self.work.action, error) from error
+        action = self.work.action
+        try:  # an inline saga's opening is synced with its first intent
+            return await claim.intent.record(claim.decide, sync=action.kind != "saga" or action.durable)
+        except JournalError as error:
+            raise _not_run(action, error) from error
 
     async def _carry_out(self, step: Step, turn: TakeTurn) -> tuple[effects.Outcome, Step, Run]:
         work = self.work
@@ -170,9 +178,11 @@ class _Call:
         if work.action.timeout is not None:
             work.on_overdue = lambda: self._answer(answers.overdue(step))
         outcome = await effects.perform(work, step)
-        recorded = effects.record(work, step, outcome, turn, told=not self.reply.done())
+        on_late = partial(self._answer_unrecorded, step)
         try:
-            return outcome, *await self.engine.written(recorded, lambda: self._answer(answers.unrecorded(step)))
+            return outcome, *await effects.record(
+                work, step, outcome, turn, told=not self.reply.done(), on_late=on_late
+            )
         except JournalError:
             raise answers.unrecorded(step) from None
 
@@ -225,7 +235,7 @@ class _Call:
 
     async def _play(self, head: Step, run: Run) -> bool:
         body = Body(self.engine, run, self.work.action)
-        body.on_journal_away = lambda: self._answer(answers.unrecorded(head))
+        body.on_journal_away = partial(self._answer_unrecorded, head)
         try:
             head, run, value, error = await sagas.play(body, self.work, head)
         except BaseException as failure:
@@ -245,6 +255,8 @@ class _Call:
                 return self._answer(answer)
             await runs.finished(self.engine, run.id)
             raise await saga_error(self.engine, head, run) from error
+        except JournalError:  # its code would say that nothing ran
+            self._answer_unrecorded(head)
         except Exception as failure:
             self._answer(failure)
 

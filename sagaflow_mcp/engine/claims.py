@@ -42,6 +42,7 @@ class Claim:
         self.overlapped: set[str] = set()
         self.seen_up_to = 0  # the position of the latest identical step when it began to wait for a turn
         self.waited = False
+        self._unused: set[str] = set()  # keys that this transaction has already found to lead nowhere
         given = options.program_key or options.key
         self.key = vault.hash("key", *scope, given) if given else None
         self.identity = self.digest = ""
@@ -55,6 +56,7 @@ class Claim:
 
     def decide(self, tx: Transaction) -> Claimed:
         options, intent = self.options, self.intent
+        self._unused.clear()
         run = self._saga_to_join(tx) if options.run_id is not None else None
         if options.repeat_of is not None:
             named = tx.read(queries.step(options.repeat_of))
@@ -97,9 +99,10 @@ class Claim:
 
     def _holder(self, tx: Transaction, key_hash: str) -> tuple[Key, Step] | None:
         """The latest step under a key that counts: one that came to nothing hides no earlier one."""
-        key = tx.read(queries.key(key_hash))
+        key = None if key_hash in self._unused else tx.read(queries.key(key_hash))
         step = tx.read(queries.step(key.step_id)) if key else None
         if key is None or step is None:
+            self._unused.add(key_hash)
             return None
         if proposals.is_overdue(step, tx.now):
             step = proposals.expire(tx, step)
@@ -199,7 +202,8 @@ class Claim:
     def _add(self, tx: Transaction, saga: Run | None) -> Claimed:
         work, engine, action = self.work, self.work.engine, self.work.action
         kind: RunKind = "call" if action.kind != "saga" else "durable" if action.durable else "inline"
-        run = saga or engine.new_run(kind, action.name, work.context.tenant, work.context.actor, tx.now)
+        owner = engine.owner.id if kind == "inline" else None
+        run = saga or engine.new_run(kind, action.name, work.context.tenant, work.context.actor, tx.now, owner)
         seq = 0 if action.kind == "saga" else run.steps + 1
         why = intents.why_hold(tx, self.intent, run, seq)
         if action.kind == "saga" and why:
@@ -212,10 +216,9 @@ class Claim:
         if saga is not None:
             run = tx.update_run(saga, steps=seq, touched_at=tx.now)
         else:
-            owner = engine.owner.id if kind == "inline" else None
             wake_at = tx.now if kind == "durable" else expires_at
-            if owner or wake_at or self.options.parent_id:
-                run = run._replace(owner=owner, wake_at=wake_at, parent_id=self.options.parent_id)
+            if wake_at or self.options.parent_id:
+                run = run._replace(wake_at=wake_at, parent_id=self.options.parent_id)
             tx.add_run(run)
         self.intent.detail.pop("follows", None)
         if follows := self._followed(tx):

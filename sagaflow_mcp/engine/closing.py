@@ -111,15 +111,16 @@ def follow_outcome(tx: Transaction, step: Step) -> Run:
     return tx.update_run(run, touched_at=tx.now, wake_at=tx.now if due else run.wake_at)
 
 
-def refresh(tx: Transaction, run: Run) -> None:
+def refresh(tx: Transaction, run: Run, writes: Sequence[Step] | None = None) -> None:
     """After a closed run's steps change: mirror them in a saga's own call, and drop a flag that is met."""
     if run.is_open or (run.kind not in PYTHON_SAGAS and run.flag is None):
         return
-    steps = tx.read(queries.steps_of(run.id))
-    if run.flag and not any(step.stands for step in steps):
+    if writes is None:
+        writes = [step for step in tx.read(queries.steps_of(run.id)) if step.is_write]
+    if run.flag and not any(step.stands for step in writes):
         tx.update_run(run, flag=None)
     if run.kind in PYTHON_SAGAS:
-        _mirror(tx, run, tx.step(step_id(run.id, 0)), [step for step in steps if step.is_write])
+        _mirror(tx, run, tx.step(step_id(run.id, 0)), writes)
 
 
 def _mirror(tx: Transaction, run: Run, head: Step, writes: Sequence[Step]) -> None:

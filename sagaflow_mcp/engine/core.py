@@ -84,8 +84,6 @@ class Engine:
         self.threads = 0  # tools that were still running in a thread when their task was cancelled
         self._vault: vault.Vault | None = None
         self._watchers: dict[str, set[asyncio.Future[None]]] = {}
-        self._kept: dict[asyncio.Future[Any], tuple[float, Callable[[], None]]] = {}
-        self._lateness_timer: asyncio.TimerHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
@@ -174,9 +172,6 @@ class Engine:
                 await self.journal.close()
                 self._keeper, self._registered, self._leaving = None, False, False
                 self.turn_locks.clear()
-                if self._lateness_timer is not None:
-                    self._lateness_timer.cancel()
-                    self._lateness_timer = None
 
     async def close(self) -> None:
         """Let work in flight finish, for as long as a caller would wait for it, then let go."""
@@ -229,38 +224,22 @@ class Engine:
                 del self._watchers[row_id]
 
     def write(
-        self, function: Callable[[Transaction], T], *, sync: bool = True, keep: bool = False
+        self,
+        function: Callable[[Transaction], T],
+        *,
+        sync: bool = True,
+        keep: bool = False,
+        on_late: Callable[[], None] | None = None,
     ) -> asyncio.Future[T]:
         """`Journal.write`, for a task of the engine that will wait for it. Alone, it has nobody to share with."""
-        return self.journal.write(function, sync=sync, keep=keep, at_once=len(self.tasks) <= _TASKS_OF_ONE_CALL)
-
-    async def written(self, write: asyncio.Future[T], on_late: Callable[[], None] | None) -> T:
-        """Wait for a write that is kept until the journal takes it. If that is long, `on_late` lets its caller go."""
-        if on_late is None or write.done():
-            return await write
-        loop = write.get_loop()
-        self._kept[write] = (loop.time() + self.limits.wait, on_late)
-        if self._lateness_timer is None:  # one for all, as a timer for each write would cost more than its commit
-            self._lateness_timer = loop.call_later(self.limits.wait, self._tell_late, loop)
-        try:
-            return await write
-        finally:
-            self._kept.pop(write, None)
-
-    def _tell_late(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._lateness_timer = None
-        for write, (deadline, on_late) in list(self._kept.items()):
-            if deadline > loop.time():
-                self._lateness_timer = loop.call_at(deadline, self._tell_late, loop)
-                return
-            del self._kept[write]
-            on_late()
+        alone = len(self.tasks) <= _TASKS_OF_ONE_CALL
+        return self.journal.write(function, sync=sync, keep=keep, on_late=on_late, at_once=alone)
 
     def new_id(self) -> str:
         return new_run_id(self.clock.now(), self.config.chance.getrandbits(40))
 
-    def new_run(self, kind: RunKind, name: str, tenant: str, actor: str, now: float) -> Run:
-        return Run(self.new_id(), self.server, self.target, tenant, actor, kind, name, now, now)
+    def new_run(self, kind: RunKind, name: str, tenant: str, actor: str, now: float, owner: str | None = None) -> Run:
+        return Run(self.new_id(), self.server, self.target, tenant, actor, kind, name, now, now, owner=owner)
 
     def caller(self) -> tuple[str, str]:
         """The tenant and the actor."""

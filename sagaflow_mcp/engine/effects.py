@@ -1,6 +1,7 @@
 """Carrying out a step whose intent is on disk, and recording what came of it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,7 +176,13 @@ def _move(tx: Transaction, step: Step, outcome: Outcome, told: bool) -> Step:
 
 
 def record(
-    work: Work, step: Step, outcome: Outcome, turn: TakeTurn, *, told: bool = False
+    work: Work,
+    step: Step,
+    outcome: Outcome,
+    turn: TakeTurn,
+    *,
+    told: bool = False,
+    on_late: Callable[[], None] | None = None,
 ) -> asyncio.Future[tuple[Step, Run]]:
     """Write an outcome and what follows from it. If the disk is away, it is kept until the disk is back."""
 
@@ -185,4 +192,4 @@ def record(
         return moved, closing.follow_outcome(tx, moved)
 
     turn.ended = True
-    return work.engine.write(write, keep=True)
+    return work.engine.write(write, keep=True, on_late=on_late)

@@ -1,7 +1,8 @@
 """Recording what is about to happen, or holding it for a person. Every write starts here."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import TypeVar
 
 from sagaflow_mcp.engine import closing
 from sagaflow_mcp.engine.core import Engine
@@ -12,6 +13,7 @@ from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import Proposal, Run, Step, StepDetail, step_id
 from sagaflow_mcp.model.values import encode, spoken_duration
 
+T = TypeVar("T")
 PAUSED = "paused"
 
 
@@ -19,30 +21,34 @@ class PreviewNeeded(Exception):
     """The call turns out to need approval, and what the approver will see has not been made yet."""
 
 
-@dataclass(slots=True)
 class Intent:
-    work: Work
-    name: str
-    args: str
-    resource: str | None
-    why_approve: str | None
-    detail: StepDetail
-    preview: str | None = None
-    previewed: bool = False
-    step: Step | None = None  # as it was last added, in case that commit's answer is lost
+    """A write that is about to be recorded."""
 
-    async def make_preview(self) -> None:
-        self.preview, self.previewed = await self.work.preview(), True
+    def __init__(self, work: Work, name: str) -> None:
+        self.work, self.name, self.args = work, name, work.pack_arguments()
+        self.detail: StepDetail = {}
+        if (given := work.arguments.given) is not None:
+            self.detail["given"] = work.engine.vault.pack(given, work.action.secret_fields, work.secrets, True)
+        self.resource: str | None = None
+        self.why_approve: str | None = None
+        self.preview: str | None = None
+        self.previewed = False
+        self.step: Step | None = None  # as it was last added, in case that commit's answer is lost
 
+    async def ask_hooks(self) -> None:
+        self.resource, self.why_approve = await self.work.resource(), await self.work.approval_needed()
 
-async def intend(work: Work, name: str) -> Intent:
-    detail: StepDetail = {}
-    if work.arguments.given is not None:
-        detail["given"] = work.engine.vault.pack(work.arguments.given, work.action.secret_fields, work.secrets, True)
-    action = work.action
-    resource = await work.resource() if action.resource else None
-    why_approve = await work.approval_needed() if action.approve else None
-    return Intent(work, name, work.pack_arguments(), resource, why_approve, detail)
+    async def record(self, transaction: Callable[[Transaction], T], *, sync: bool = True) -> T:
+        """Run the transaction that may `add` this intent."""
+        engine = self.work.engine
+        while True:
+            try:
+                return await engine.write(transaction, sync=sync)
+            except PreviewNeeded:
+                self.preview, self.previewed = await self.work.preview(), True
+            except JournalError:
+                disown(engine, self.step)
+                raise
 
 
 def refuse_if_paused(tx: Transaction, name: str) -> None:

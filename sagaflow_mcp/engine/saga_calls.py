@@ -64,7 +64,7 @@ class Saga(Generic[P, T]):
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Options]:
         key = kwargs.get("idempotency_key") if self._action.own_key else kwargs.pop("idempotency_key", None)
-        arguments, _ = calls.prepare(self._engine, self._action, self._convert(args, kwargs))
+        arguments = calls.parse(self._engine, self._action, self._convert(args, kwargs))
         here = current.frame.get()
         parent_id = here.run_id or None if isinstance(here, current.StepContext) else None
         return arguments, Options(program_key=calls.option("idempotency_key", key), compare=False, parent_id=parent_id)

@@ -40,11 +40,11 @@ async def play(body: Body, work: Work, head: Step) -> tuple[Step, Run, Any, Base
             cause = work.describe(error)
             cause = f"{body.failed_step} failed: {cause}" if body.failed_step else cause
             # The decision is on disk before anything is undone, and stops steps that have not begun.
-            run = await body.recorded(engine.write(lambda tx: _give_up(tx, body, cause), sync=False, keep=True))
+            run = await body.record(lambda tx: _give_up(tx, body, cause), sync=False)
         else:
             if body.nested_announcements:
                 outcome.detail["announce"] = body.nested_announcements + outcome.detail.get("announce", [])
-            head, run = await body.recorded(engine.write(lambda tx: _finish(tx, body, head, outcome), keep=True))
+            head, run = await body.record(lambda tx: _finish(tx, body, head, outcome), sync=True)
         observing.note_status(span, run.status if run.goes_forward or not run.is_open else "failed")
     return head, run, outcome.value, error
 

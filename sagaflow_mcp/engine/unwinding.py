@@ -73,7 +73,9 @@ def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
     run = closing.close(
         tx, run, "failed" if standing else status, flag=flag, detail_json=run.detail_with(report=report)
     )
-    for run_id in {run.id, *(step.run_id for step in steps)}:
+    if run.kind != "undo":
+        closing.refresh(tx, run, steps[::-1])
+    for run_id in {step.run_id for step in steps} - {run.id}:
         closing.refresh(tx, tx.run(run_id))
     for run_id in detail.get("then", ()):
         closing.wake(tx, tx.run(run_id))

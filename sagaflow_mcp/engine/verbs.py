@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Unpack
@@ -63,7 +63,7 @@ def step(
         returns=returns,
         event_types=event_types,
     )
-    return body.expect(name, lambda: body.step(action, Arguments({}, {}), prefix))
+    return body.expect(name, body.step, action, Arguments({}, {}), prefix)
 
 
 def _seconds(span: float | timedelta) -> float:
@@ -77,14 +77,14 @@ def sleep(name: str, seconds: float | timedelta) -> Coroutine[Any, Any, None]:
     """Wait in a durable saga, holding no task and no memory."""
     body, prefix = _place("sleep")
     label, span = prefix + declaring.check_name(name, "sleep"), _seconds(seconds)
-    return body.expect(name, lambda: body.wait(label, span, None))
+    return body.expect(name, body.wait, label, span, None)
 
 
 def wait_for_event(name: str, *, timeout: float | timedelta | None = None) -> Coroutine[Any, Any, Any]:
     """The payload of `flow.signal(run_id, name, payload)`. Raises TimeoutError if none comes in time."""
     body, prefix = _place("wait_for_event")
     label, span = prefix + declaring.check_name(name, "event"), None if timeout is None else _seconds(timeout)
-    return body.expect(name, lambda: body.wait(label, span, name))
+    return body.expect(name, body.wait, label, span, name)
 
 
 def by_name(function: Function, names: Mapping[str, str]) -> ByName:
@@ -108,18 +108,20 @@ def by_name(function: Function, names: Mapping[str, str]) -> ByName:
 class _Noticed(functools.partial[Any]):
     """An async function whose calls in a saga's body must be awaited. As a partial, it still inspects as async."""
 
+    as_step: Callable[..., Awaitable[Any]]
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(here := current.frame.get(), Place):
-            return here.body.expect(self.func.__name__, lambda: self.func(*args, **kwargs))
+            return here.body.expect(self.func.__name__, self.as_step, here, args, kwargs)
         return self.func(*args, **kwargs)
 
 
 def guard(function: Function, action: Action, convert: ByName) -> Function:
     """The function as it is called from Python: a step in a saga's body, and elsewhere itself."""
 
-    def as_step(place: Place, given: dict[str, Any]) -> Coroutine[Any, Any, Any]:
-        arguments, _ = calls.prepare(place.body.engine, action, given)
-        return place.body.step(action, arguments, place.prefix)
+    def as_step(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Awaitable[Any]:
+        body, prefix = place
+        return body.step(action, calls.parse(body.engine, action, convert(args, kwargs)), prefix)
 
     def approval(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Coroutine[Any, Any, None] | None:
         here = current.frame.get()
@@ -132,17 +134,20 @@ def guard(function: Function, action: Action, convert: ByName) -> Function:
         @functools.wraps(function)
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
             if isinstance(here := current.frame.get(), Place):
-                return await as_step(here, convert(args, kwargs))
+                return await as_step(here, args, kwargs)
             if check := approval(args, kwargs):
                 await check
             return await function(*args, **kwargs)
 
-        return functools.update_wrapper(_Noticed(guarded_async), guarded_async)
+        noticed = _Noticed(guarded_async)
+        functools.update_wrapper(noticed, guarded_async)
+        noticed.as_step = as_step
+        return noticed
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if isinstance(here := current.frame.get(), Place):
-            return here.body.expect(action.name, functools.partial(as_step, here, convert(args, kwargs)))
+            return here.body.expect(action.name, as_step, here, args, kwargs)
         if check := approval(args, kwargs):
             _finish_now(action, check)
         return function(*args, **kwargs)

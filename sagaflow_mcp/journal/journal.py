@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,20 +32,36 @@ _LOCK_WAIT_SECONDS = 0.2
 _FAULT_PAUSE_SECONDS = 0.25
 _COMPANY_WAIT_SECONDS = 0.001
 _INDEX_WAIT_SECONDS = 5.0
+_WATCH_SECONDS = 0.5
 # After this many commits made at once, the next waits its turn, so that the event loop gets one too.
 _AT_ONCE_IN_A_ROW = 16
 
 
+@dataclass(slots=True, eq=False)
 class _Write:
-    __slots__ = ("deadline", "error", "function", "future", "owner", "result", "sync")
+    function: Callable[[Transaction], Any]
+    future: asyncio.Future[Any]
+    sync: bool
+    keep: bool
+    deadline: float  # past this, a write that is not kept fails
+    on_late: Callable[[], None] | None  # and one that is kept calls this
+    owner: str
+    result: Any = None
+    error: Exception | None = None
 
-    def __init__(
-        self, function: Callable[[Transaction], Any], future: asyncio.Future[Any], sync: bool, deadline: float
-    ) -> None:
-        self.function, self.future, self.sync, self.deadline = function, future, sync, deadline
-        self.owner = acting_for.get()
-        self.result: Any = None
-        self.error: Exception | None = None
+    def fail(self, error: Exception) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
+            self.future.exception()  # nobody may be waiting, and that is not worth a warning
+
+    def tell_if_late(self, now: float) -> None:
+        if now >= self.deadline and (on_late := self.on_late) is not None:
+            self.on_late = None
+            on_late()
+
+    def is_given_up(self, now: float) -> bool:
+        self.tell_if_late(now)
+        return now >= self.deadline and not self.keep
 
 
 class Journal:
@@ -68,6 +84,8 @@ class Journal:
         self._sync_seconds = 0.0
         self._thread: WriterThread | None = None
         self._in_thread: asyncio.Future[Any] | None = None
+        self._with_thread: list[_Write] = []
+        self._watchdog: asyncio.TimerHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def open(self) -> None:
@@ -88,31 +106,41 @@ class Journal:
 
     async def close(self) -> None:
         self._loop = None
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+            self._watchdog = None
         if self._in_thread is not None:
             await asyncio.wait([self._in_thread])
         waiting = self._waiting + (self._in_doubt[0] if self._in_doubt else [])
         self._waiting, self._in_doubt = [], None
         for write in waiting:
-            _fail(write, JournalError(f"the journal at {self.driver.place} was closed."))
+            write.fail(JournalError(f"the journal at {self.driver.place} was closed."))
         await self.driver.close()
         if self._thread is not None:
             self._thread.stop()
             self._thread = None
 
     def write(
-        self, function: Callable[[Transaction], T], *, sync: bool = True, keep: bool = False, at_once: bool = False
+        self,
+        function: Callable[[Transaction], T],
+        *,
+        sync: bool = True,
+        keep: bool = False,
+        on_late: Callable[[], None] | None = None,
+        at_once: bool = False,
     ) -> asyncio.Future[T]:
         """Run a transaction; it goes ahead even if the caller stops waiting.
 
         Without `sync` it survives the death of the process, but not a power cut before the next synced
-        commit. With `keep` a storage fault does not fail it: it is tried until it is written.
+        commit. With `keep` a storage fault does not fail it: it is tried until it is written, and
+        `on_late` is called if that takes longer than a caller should wait.
         With `at_once` it does not wait a turn of the event loop for others to share its commit.
         """
         loop = self._loop
         if loop is None:
             raise JournalError(f"the journal at {self.driver.place} is closed.")
         future: asyncio.Future[T] = loop.create_future()
-        write = _Write(function, future, sync, math.inf if keep else loop.time() + self._wait)
+        write = _Write(function, future, sync, keep, loop.time() + self._wait, on_late, acting_for.get())
         if self._boarding is not None and self._board(write):
             return future
         self._waiting.append(write)
@@ -134,7 +162,7 @@ class Journal:
         loop = self._loop
         if self.shared is None or loop is None or self._flushing or self._waiting or self._in_doubt:
             return False
-        batch = self._boarding = [_Write(function, loop.create_future(), False, math.inf)]
+        batch = self._boarding = [_Write(function, loop.create_future(), False, True, 0.0, None, acting_for.get())]
 
         def commit() -> Transaction | Exception:
             with self._boarded:
@@ -143,7 +171,7 @@ class Journal:
             return self._try_commit(batch, batch[-1].sync, _LOCK_WAIT_SECONDS)
 
         self._flushing = True
-        self._off_loop(loop, commit, partial(self._finish, batch))
+        self._off_loop(loop, batch, commit, partial(self._finish, batch))
         return True
 
     def _board(self, write: _Write) -> bool:
@@ -185,23 +213,44 @@ class Journal:
         if not self._waiting:
             return
         batch, self._waiting = self._waiting, []
-        sync = True in [write.sync for write in batch]
+        sync = any(write.sync for write in batch)
         if self.shared is None and (self._thread is None or not sync or self._sync_seconds < QUICK_COMMIT_SECONDS):
             outcome = self._try_commit(batch, sync, 0.0)
             if self._thread is None or not isinstance(outcome, Busy):
                 return self._finish(batch, outcome)
-        self._off_loop(loop, partial(self._try_commit, batch, sync, _LOCK_WAIT_SECONDS), partial(self._finish, batch))
+        self._off_loop(
+            loop, batch, partial(self._try_commit, batch, sync, _LOCK_WAIT_SECONDS), partial(self._finish, batch)
+        )
 
-    def _off_loop(self, loop: asyncio.AbstractEventLoop, job: Callable[[], T], then: Callable[[T], None]) -> None:
+    def _off_loop(
+        self, loop: asyncio.AbstractEventLoop, batch: list[_Write], job: Callable[[], T], then: Callable[[T], None]
+    ) -> None:
         assert self._thread is not None
         in_thread = self._in_thread = loop.create_future()
+        self._with_thread = batch
+        self._watchdog = self._watchdog or loop.call_later(_WATCH_SECONDS, self._watch, loop)
 
         def done(result: T) -> None:
-            self._in_thread = None
+            self._in_thread, self._with_thread = None, []
             in_thread.set_result(None)
             then(result)
 
         self._thread.start(loop, job, done)
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A disk or a server that hangs reports no fault, and those who wait for it must still be answered."""
+        self._watchdog = None
+        if self._in_thread is None:
+            return
+        self._watchdog = loop.call_later(_WATCH_SECONDS, self._watch, loop)
+        for write in self._with_thread:  # these cannot be failed, since their commit may yet land
+            write.tell_if_late(loop.time())
+        waiting, self._waiting = self._waiting, []
+        for write in waiting:
+            if write.is_given_up(loop.time()):
+                write.fail(JournalError(f"the journal at {self.driver.place} gave no answer for {self._wait:g} s."))
+            else:
+                self._waiting.append(write)
 
     def _try_commit(
         self, batch: list[_Write], sync: bool, wait: float, careful: bool = False
@@ -267,7 +316,7 @@ class Journal:
             self.on_moved(outcome.moved)
         for write in batch:
             if write.error is not None:
-                _fail(write, write.error)
+                write.fail(write.error)
             elif not write.future.done():
                 write.future.set_result(write.result)
         batch.clear()  # the writer thread may keep its last batch, and with it whatever those transactions saw
@@ -291,8 +340,8 @@ class Journal:
                 self._flushing, waiting, self._waiting = False, self._waiting, []
                 self._put_back(waiting, answer)
                 for write in batch:
-                    if write.deadline <= loop.time():
-                        _fail(write, JournalError(f"the journal at {shared.place} went away during a commit."))
+                    if write.is_given_up(loop.time()):
+                        write.fail(JournalError(f"the journal at {shared.place} went away during a commit."))
                 if not self._waiting:
                     self._flush_later(loop, _FAULT_PAUSE_SECONDS)
                 return
@@ -302,7 +351,7 @@ class Journal:
                 return self._finish(batch, tx)
             self._finish(batch, Busy())
 
-        self._off_loop(loop, ask, answered)
+        self._off_loop(loop, batch, ask, answered)
 
     def _put_back(self, batch: list[_Write], error: Exception) -> None:
         place, busy = self.driver.place, isinstance(error, Busy)
@@ -312,10 +361,10 @@ class Journal:
             fault = self.driver.fault(error) or JournalError(f"the journal at {place} failed: {error}.")
         loop, kept = self._loop, []
         for write in batch:
-            if loop is not None and (write.deadline > loop.time() if busy else write.deadline == math.inf):
+            if loop is not None and (busy or write.keep) and not write.is_given_up(loop.time()):
                 kept.append(write)
             else:
-                _fail(write, JournalError(fault.message))
+                write.fail(JournalError(fault.message))
         # Ahead of newer writes, so that no intent is recorded while an earlier outcome is not.
         fresh, self._waiting = self._waiting, kept + self._waiting
         if loop is not None and self._waiting:
@@ -325,9 +374,3 @@ class Journal:
         if self._retry is not None:
             self._retry.cancel()
         self._retry = loop.call_later(seconds, self._flush)
-
-
-def _fail(write: _Write, error: Exception) -> None:
-    if not write.future.done():
-        write.future.set_exception(error)
-        write.future.exception()  # nobody may be waiting, and that is not worth a warning

@@ -198,7 +198,7 @@ class Transaction:
         return moved
 
     def keep_blobs(self, user_id: str, *texts: object) -> None:
-        for text in texts if Large in map(type, texts) else ():
+        for text in texts:
             if type(text) is Large:
                 self.add_blob(text.hash, text.body, user_id)
 

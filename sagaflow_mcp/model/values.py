@@ -1,7 +1,6 @@
 """JSON values: encoding, comparing, measuring and shortening."""
 
 import json
-import sys
 from _json import encode_basestring_ascii, make_encoder
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -53,9 +52,6 @@ def _whole_numbers(value: Any) -> Any:
 
 def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
     """Which limit the value breaks, if any. Stops at the first, and never recurses."""
-    # No scalar takes more than four times its memory as JSON.
-    if type(value) is dict and is_flat(value) and 4 * sum(map(sys.getsizeof, (*value, *value.values()))) < max_bytes:
-        return None
     size = 0
     level = [value]
     for _ in range(max_depth + 1):
@@ -66,13 +62,13 @@ def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
                 size += 1 + (
                     len(item) if item.isascii() or len(item) > max_bytes else len(item.encode(errors="replace"))
                 )
-            elif isinstance(item, dict | list | tuple):
+            elif isinstance(item, int):
+                size += item.bit_length() * 3 // 10
+            elif isinstance(item, (dict, list, tuple)):
                 size += 1 + len(item) * (4 if isinstance(item, dict) else 2)
                 if size <= max_bytes:  # so that a huge list is never copied
                     below += item
                     below += item.values() if isinstance(item, dict) else ()
-            elif isinstance(item, int):
-                size += item.bit_length() * 3 // 10
             else:
                 size += len(item) if isinstance(item, bytes) else len(repr(item)) - 1 if isinstance(item, float) else 3
             if size > max_bytes:

@@ -196,7 +196,7 @@ class GuardedServer:
     async def _read(self, tool: FunctionTool, given: dict[str, Any], context: Context) -> Reply:
         arguments = None
         try:
-            arguments, _ = calls.prepare(self.engine, tool.action, given)
+            arguments = calls.parse(self.engine, tool.action, given)
             if (question := await _attach(tool, context, arguments)) is not None:
                 return question
             answer = await calls.call(self.engine, tool.action, arguments, Options())

@@ -17,9 +17,8 @@ class Mutant(NamedTuple):
 
 _BY_FILE = {
     "engine/calls.py": [
-        ("a call's intent is synced", "claim.decide, sync=sync", "claim.decide, sync=False"),
+        ("a call's intent is synced", 'sync=action.kind != "saga" or action.durable', "sync=False"),
         ("a call outlives its caller", "engine.spawn(serving.serve())", "await serving.serve()"),
-        ("a call's unsure intent is disowned", "intents.disown(self.engine, claim.intent.step)", "pass"),
         ("a replay says so", "has_value=has_value, replayed=True", "has_value=has_value, replayed=False"),
     ],
     "engine/claims.py": [
@@ -36,6 +35,7 @@ _BY_FILE = {
         ("a doubtful repeat is not run", '"share"\n    return "possible_duplicate"', '"share"\n    return "run"'),
     ],
     "engine/intents.py": [
+        ("an unsure intent is disowned", "disown(engine, self.step)", "pass"),
         ("approval is asked for", "why = intent.why_approve or (", "why = None or ("),
     ],
     "engine/effects.py": [
@@ -44,8 +44,8 @@ _BY_FILE = {
         ("only what is safe is retried", "if not in_doubt or key_is_honoured(work, step):", "if True:"),
         ("providers forget keys", "<= work.engine.limits.provider_key_window", "<= 1e9"),
         ("a failed check settles nothing", "if work.action.is_refusal(error) and", "if True and"),
-        ("an outcome is kept until written", "write(write, keep=True)", "write(write)"),
-        ("an outcome is synced", "write(write, keep=True)", "write(write, keep=True, sync=False)"),
+        ("an outcome is kept until written", "write(write, keep=True,", "write(write,"),
+        ("an outcome is synced", "write(write, keep=True,", "write(write, keep=True, sync=False,"),
     ],
     "engine/settling.py": [
         ("settling overwrites no edit", "work.action.idempotent and unmoved", "work.action.idempotent"),
@@ -93,8 +93,8 @@ _BY_FILE = {
         ("an unsure turn is given up", "if locked:  # a commit", "if False:  # a commit"),
     ],
     "engine/body.py": [
-        ("a saga step's intent is synced", "engine.write(add)", "engine.write(add, sync=False)"),
-        ("a stopped saga takes no step", "            self.require_forward(tx)\n", ""),
+        ("a saga step's intent is synced", "self._add, slot, intent))", "self._add, slot, intent), sync=False)"),
+        ("a stopped saga takes no step", "        self.require_forward(tx)\n", ""),
     ],
     "engine/agent_sagas.py": [
         ("a commit's settling outlives its caller", "asyncio.shield(engine.spawn(", "(("),
