@@ -1,10 +1,11 @@
 """What is wrong with a policy, now that its upstreams have said what tools they have."""
 
+import json
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from sagaflow_mcp.proxy.policy import nearest
+from sagaflow_mcp.proxy.policy import misspelling_of, nearest
 from sagaflow_mcp.proxy.setup import Setup
 from sagaflow_mcp.proxy.treatment import Rulebook, Treatment
 
@@ -22,6 +23,7 @@ def findings(setup: Setup, books: list[Rulebook]) -> list[Finding]:
     found = [Finding(text, True) for text in (*name_problems(treatments).values(), *_budget_problems(setup, books))]
     for book in books:
         found += [Finding(setup.key_of(book.upstream.name, text), misspelt) for text, misspelt in book.unmatched()]
+        found += [Finding(setup.key_of(book.upstream.name, text), True) for text in _misspelt_secrets(book)]
     return found + [Finding(setup.key_of(one.upstream, text), False) for one in treatments for text in one.problems]
 
 
@@ -39,6 +41,18 @@ def name_problems(treatments: Iterable[Treatment]) -> dict[tuple[str, str], str]
         if problem:
             problems[one.upstream, one.tool] = f'{problem} (prefix = "x_" under [upstreams.NAME]), or hide the tool.'
     return problems
+
+
+def _misspelt_secrets(book: Rulebook) -> Iterator[str]:
+    """A field of the result may be in no schema, so only a near miss of an argument counts."""
+    for name, rule in book.upstream.spec.tools.items():
+        if tool := book.upstream.tools.get(name):
+            schemas = json.dumps([tool.input_schema, tool.output_schema])
+            in_clear = [one for one in tool.input_schema.get("properties", ()) if one not in rule.secrets]
+            for field in rule.secrets:
+                if json.dumps(field) not in schemas and (close := misspelling_of(field, in_clear)):
+                    said = f"tools.{name}.secrets: its schemas have no {field!r}. Did you mean {close!r}?"
+                    yield f"{said} If not, list both."
 
 
 def _budget_problems(setup: Setup, books: list[Rulebook]) -> Iterator[str]:

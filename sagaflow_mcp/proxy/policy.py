@@ -40,6 +40,11 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options[:30]) or 'nothing'}."
 
 
+def misspelling_of(word: str, valid: Iterable[str]) -> str | None:
+    """The name that it is too close to for anything else to have been meant."""
+    return next(iter(difflib.get_close_matches(word.lower(), valid, 1, 0.85)), None)
+
+
 def _checked(names: tuple[str, ...], template: Any) -> Any:
     for text in expressions.texts_in(template):
         try:

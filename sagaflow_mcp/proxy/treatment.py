@@ -1,6 +1,5 @@
 """How each of an upstream's tools is treated, by its recipe and the policy."""
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,7 +10,7 @@ from typing import Literal
 from mcp.types import Tool
 
 from sagaflow_mcp.proxy import fitting
-from sagaflow_mcp.proxy.policy import Recipe, Rule, load, nearest
+from sagaflow_mcp.proxy.policy import Recipe, Rule, load, misspelling_of, nearest
 from sagaflow_mcp.proxy.upstream import Upstream
 
 Kind = Literal["read", "step", "irreversible", "hidden"]
@@ -59,9 +58,8 @@ class Rulebook:
         tools, rules = self.upstream.tools, self.upstream.spec.tools
         for pattern in rules:
             if not any(fnmatchcase(name, pattern) for name in tools):
-                close = difflib.get_close_matches(pattern.lower(), tools.keys() - rules.keys(), 1, 0.85)
                 said = f"tools.{pattern}: {self.upstream.name} has no such tool. {nearest(pattern, tools)}"
-                yield said, bool(close)
+                yield said, misspelling_of(pattern, tools.keys() - rules.keys()) is not None
 
     def _rule(self, name: str) -> Rule:
         rules = self.upstream.spec.tools

@@ -59,6 +59,7 @@ def test_a_policy_saved_on_windows_reads_the_same(tmp_path):
     [
         ("[tools.send_mial]\nhidden = true", r"tools.send_mial: .*Did you mean 'send_mail'"),
         ('[[budgets]]\nlimit = 1\nperiod = 1\nsum_of = "cent"', r"budgets\[0\].sum_of: .*Did you mean 'cents'"),
+        ('[tools.open_ticket]\nsecrets = "notes"', r"tools.open_ticket.secrets: .*Did you mean 'note'"),
         ('[webhook]\nurl = "nowhere"\nsecret = "x"', "webhook: A Webhook needs"),
     ],
 )
@@ -79,7 +80,7 @@ async def test_with_no_rule_a_tool_is_a_read_or_a_proposal(wrap, ledger):
 
 
 async def test_approval_keys_secrets_hiding_and_globs(wrap, ledger):
-    policy = UNDOABLE + 'approve = "args.cents > `100`"\nkey = "args.title"\nsecrets = "note"\n'
+    policy = UNDOABLE + 'approve = "args.cents > `100`"\nkey = "args.title"\nsecrets = ["note", "notes", "receipt"]\n'
     async with wrap(ledger.server(), policy + '[tools."close_*"]\nhidden = true') as agent:
         step = await agent.do("open_ticket", title="a", cents=100, note="a private note")
         assert "a private note" not in text(await agent.call("saga_show", id=step))
