@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from sagaflow_mcp.engine import answers, intents, proposals, runs
 from sagaflow_mcp.engine.core import not_found
 from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.later_steps import later_write
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import repeats
 from sagaflow_mcp.model.errors import SagaFlowError
@@ -177,7 +178,7 @@ class Claim:
             business_key=self.has_business_key,
             idempotent=work.action.idempotent,
             state=self._state_against(tx, earlier) if work.action.state else None,
-            written_since=tx.read(queries.last_write(earlier)) != earlier.id,
+            written_since=work.action.state is None and _written_since(tx, earlier),
         )
 
     def _state_against(self, tx: Transaction, earlier: Step) -> Literal["as_left", "as_before", "moved"]:
@@ -229,3 +230,8 @@ class Claim:
         if self.key:
             tx.put_key(Key(self.key, step.id, self.digest, 1))
         return Claimed("propose" if why else "run", step, run)
+
+
+def _written_since(tx: Transaction, step: Step) -> bool:
+    """A write in flight counts too: its process may have died just after the effect."""
+    return tx.read(queries.last_write(step)) != step.id or bool(tx.read(later_write(step, in_flight=True)))

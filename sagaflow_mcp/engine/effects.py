@@ -153,7 +153,7 @@ def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool, 
         moved = _move(tx, latest, outcome, told)
         closing.refresh(tx, tx.run(step.run_id))
     if moved.is_write and moved.status in ("completed", "unknown"):
-        tx.note_write(moved, by_id=not in_body)
+        tx.note_write(moved, by_id=not in_body)  # no call is ever a repeat of a step in a saga's body
     return moved
 
 

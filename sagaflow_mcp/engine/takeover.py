@@ -3,6 +3,7 @@
 from sagaflow_mcp.engine import closing
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
+from sagaflow_mcp.journal.later_steps import later_write
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Owner, Run
 
@@ -42,6 +43,8 @@ def _free(tx: Transaction, owner: Owner, attempts: int, lease_lost: bool) -> Non
         else:
             detail = step.detail_with(error=why, interrupted=True)
             tx.move_step(step, "unknown", owner=None, detail_json=detail)
+        if step.is_write:
+            tx.note_write(step, by_id=not tx.read(later_write(step)))
         closing.wake(tx, tx.run(step.run_id))
     for run in tx.read(queries.runs_owned_by(owner)):
         _hand_on(tx, run, attempts)

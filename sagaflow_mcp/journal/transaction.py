@@ -213,13 +213,14 @@ class Transaction:
         self.put(_PUT_KEY, key)
 
     def note_write(self, step: Step, *, by_id: bool = True) -> None:
-        """No call is ever a repeat of a step in a saga's body. Without its id, the row seldom has to change."""
-        latest = (step.server, step.tenant, "", step.id if by_id else "")
+        """Without `by_id`, no step counts as the latest to have written. The row then seldom has to change."""
+        writer = step.id if by_id else ""
+        latest = (step.server, step.tenant, "", writer)
         if latest != self._latest_write:
             self._latest_write = latest
             self.put(_PUT_LAST_WRITE, latest)
         if step.resource:
-            self.put(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, step.id))
+            self.put(_PUT_LAST_WRITE, (step.server, step.tenant, step.resource, writer))
 
     def spend(self, budget: str, since: float, step_id: str, amount: float) -> None:
         self.put("DELETE FROM saga_spend WHERE budget = ? AND at <= ?", (budget, since))

@@ -2,11 +2,12 @@
 
 import asyncio
 import sqlite3
+import threading
 import time
 
 import pytest
 
-from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, current_run
+from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, current_run, step
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from sagaflow_mcp.testing import MemorySink
 from tests.sagas.kit import run_where, trail, until
@@ -86,6 +87,72 @@ async def test_26_27_a_record_that_fails_is_written_later_and_nothing_is_misrepo
         run = await run_where(flow, caught.value.receipt["run_id"], lambda run: not run.is_open)
         await until(lambda: sink.events)
         assert (run.status, shop.log, sink.types) == ("completed", ["+a"], ["saga.completed"])
+
+
+async def test_a_failed_saga_whose_journal_goes_away_never_says_that_nothing_ran(tmp_path, shop):
+    driver = Breakable(tmp_path / "journal.db")
+    flow = SagaFlow("shop", journal=driver, limits=Limits(wait=0.5))
+    put = shop.tool(flow)
+
+    def lose_the_journal():
+        driver.away = True
+
+    @flow.saga
+    async def order() -> None:
+        await put("a")
+        await step("label", lambda: None, undo=lose_the_journal)
+        raise ValueError
+
+    async with flow:
+        attempt = await order.attempt()
+        driver.away = False
+        assert (attempt.error.code, shop.log) == ("outcome_unknown", ["+a"])
+        await until(lambda: shop.log == ["+a", "-a"])
+
+
+async def test_a_disk_that_hangs_keeps_no_caller_waiting_for_ever(tmp_path, shop):
+    driver, back = Breakable(tmp_path / "journal.db"), threading.Event()
+    flow = SagaFlow("shop", journal=driver, limits=Limits(wait=0.5))
+
+    @flow.step(undo=shop.take)
+    async def put(item: str) -> str:
+        flow.engine.journal._sync_seconds = 1  # a slow disk is written from a thread
+        driver.commit = lambda: back.wait(60) and Breakable.commit(driver)
+        return await shop.put(item)
+
+    async with flow:
+        try:
+            for item, code in (("a", "outcome_unknown"), ("b", "not_recorded")):
+                with pytest.raises(SagaFlowError, match=code):
+                    await asyncio.wait_for(flow.call("put", {"item": item}), 20)
+        finally:
+            back.set()
+        assert (await flow.call("put", {"item": "a"})).replayed
+    assert shop.log == ["+a"]
+
+
+async def test_a_long_undo_lets_other_tasks_run(flow):
+    turns, seen = 0, set()
+
+    async def undo():
+        seen.add(turns)
+
+    @flow.step(undo=undo)
+    async def mark(number: int) -> None:
+        pass
+
+    @flow.saga
+    async def order() -> None:
+        for number in range(100):
+            await mark(number)
+        raise ValueError
+
+    attempt = asyncio.create_task(order.attempt())
+    while not attempt.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert len(attempt.result().error.undone) == 100
+    assert len(seen) >= 10
 
 
 async def test_43_a_durable_start_that_cannot_be_recorded_starts_nothing(tmp_path, shop):

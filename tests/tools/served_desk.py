@@ -54,6 +54,11 @@ def checked_charge(invoice: int) -> Charge:
     return Charge(invoice=invoice)
 
 
+@flow.step(undo=lambda: None, idempotent=True)
+def set_plan(plan: str) -> None:
+    note(f"plan {plan}")
+
+
 @flow.irreversible
 def send_email(body: str) -> str:
     note(f"email {body}")

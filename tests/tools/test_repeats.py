@@ -4,9 +4,11 @@ import asyncio
 import uuid
 
 import pytest
+from mcp import MCPError
 from pydantic import BaseModel, Field
 
-from sagaflow_mcp import Limits
+from sagaflow_mcp import Limits, SagaFlow
+from tests.tools.kit import Agent, until
 
 
 @pytest.mark.parametrize("days", [0, 400])
@@ -191,6 +193,26 @@ async def test_an_idempotent_tool_without_state_still_ends_at_a(open_desk, provi
     desk = await open_desk(address={"state": None})
     assert [(await desk.set(address)).outcome for address in "ABAA"] == ["completed"] * 3 + ["replayed"]
     assert provider.addresses[1] == "A"
+
+
+@pytest.mark.parametrize("resolved", [False, True])
+async def test_it_ends_at_a_even_if_b_killed_its_server(served, resolved):
+    served.crash("after plan B")
+    async with served.client() as client:
+        await Agent(client).call("set_plan", plan="A")
+        with pytest.raises(MCPError):
+            await Agent(client).call("set_plan", plan="B")
+    if resolved:
+        async with SagaFlow("operator", journal=served.journal) as operator:
+            crashed = await until(lambda: _steps(operator, "unknown"))
+            await operator.resolve(crashed[0]["step_id"], applied=True, by="reviewer")
+    async with served.client() as client:
+        assert (await Agent(client).call("set_plan", plan="A")).outcome == "completed"
+    assert served.ledger == ["plan A", "plan B", "plan A"]
+
+
+async def _steps(flow, status):
+    return (await flow.history(status=status))["steps"]
 
 
 @pytest.mark.parametrize(("first", "second"), [("one", "two"), ("one", None), (None, "one")])
