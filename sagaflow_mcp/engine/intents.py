@@ -11,6 +11,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import Proposal, Run, Step, StepDetail, step_id
+from sagaflow_mcp.model.settings import Budget
 from sagaflow_mcp.model.values import encode, spoken_duration
 
 T = TypeVar("T")
@@ -88,12 +89,17 @@ def why_hold(tx: Transaction, intent: Intent, run: Run, seq: int) -> str | None:
 
 def _over_budget(tx: Transaction, work: Work) -> str | None:
     for budget in work.engine.config.budgets:
-        cost = budget.cost(work.action.name, work.arguments.data)
+        cost = _cost(budget, work)
         if cost is not None:
             spent = tx.read(queries.spent(_budget_key(work, budget.name, budget.period), tx.now - budget.period))
             if spent + cost > budget.limit + 1e-9:
                 return f"it would pass the budget of {budget.limit:g} {budget.name} in {spoken_duration(budget.period)}"
     return None
+
+
+def _cost(budget: Budget, work: Work) -> float | None:
+    """A wrapped tool's defaults are not sent, so they are only in its identity."""
+    return budget.cost(work.action.name, (work.arguments.identity or {}) | work.arguments.data)
 
 
 def _budget_key(work: Work, name: str, period: float) -> str:
@@ -105,7 +111,7 @@ def accompany(tx: Transaction, work: Work, step: Step) -> None:
     for blob_hash, content in (work.arguments.snapshots or {}).items():
         tx.add_blob(blob_hash, work.engine.vault.seal(content), step.id)
     for budget in work.engine.config.budgets:
-        cost = budget.cost(work.action.name, work.arguments.data)
+        cost = _cost(budget, work)
         if cost is not None and step.is_write:
             key = _budget_key(work, budget.name, budget.period)
             tx.spend(key, tx.now - budget.period, step.id, min(cost, 1e300))

@@ -31,7 +31,7 @@ def opener():
 TOOLS = [
     opener(),
     tool("close_ticket", ["id"], id=TEXT),
-    tool("send_mail", ["to"], to=TEXT),
+    tool("send_mail", ["to"], to=TEXT, copies={**NUMBER, "default": 2}),
     tool("confirm"),
     tool("draw"),
     tool("remove", path=TEXT),

@@ -98,3 +98,10 @@ async def test_a_wrapped_servers_events_reach_its_webhook(wrap, ledger, monkeypa
                 assert await until(lambda: received) == ["saga.proposed"]
         finally:
             receiver.shutdown()
+
+
+async def test_an_amount_that_is_left_out_spends_its_default(wrap, ledger):
+    policy = 'tools.send_mail.approve = false\n[[budgets]]\nlimit = 3\nperiod = "1h"\nsum_of = "copies"'
+    async with wrap(ledger.server(), policy) as agent:
+        await agent.do("send_mail", to="a")
+        assert "budget of 3" in text(await agent.held("send_mail", to="b"))
