@@ -164,6 +164,12 @@ async def resolve(
         corrects = packed is not None and step.status == "completed" and "resolved" in detail and "undo" not in detail
         detail["resolved"] = _decision(tx, by, reason)
         if step.is_write and step.status == "undo_failed":
+            if result is not NO_RESULT and result is not None:  # a late answer about the step must not land on its undo
+                raise SagaFlowError(
+                    "run_closed",
+                    f"step {step.id} is undo_failed, so it is its undo that is in question, and that takes no result. "
+                    "Nothing was changed.",
+                )
             detail["undo"] = {**detail["undo"], "trouble": None, "reason": None, "at": tx.now}
             step = tx.move_step(step, "undone" if applied else "completed", detail_json=encode(detail))
             closing.refresh(tx, tx.run(step.run_id))

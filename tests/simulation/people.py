@@ -172,7 +172,8 @@ class People:
 
         async def request(engine):
             if (await engine.step(step.id)) == step:
-                await decisions.resolve(engine, step.id, applied=applied, by="operator", result=step.id)
+                result = decisions.NO_RESULT if is_undo else step.id
+                await decisions.resolve(engine, step.id, applied=applied, by="operator", result=result)
                 self.world.reach("resolved by a person")
 
         self.world.note("resolve", step.id, applied)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sagaflow_mcp import SagaError, SagaFlow, SagaFlowError, UsageError, step
+from sagaflow_mcp import Refused, Retry, SagaError, SagaFlow, SagaFlowError, UsageError, step
 from sagaflow_mcp.testing import MemorySink
 
 
@@ -71,6 +71,27 @@ async def test_a_mistyped_result_can_be_given_again_and_the_event_says_what_was_
         assert ((await flow.undo(step_id))["undone"], refunded) == ([step_id], [[7]])
         await flow.deliver()
     assert [step_id] in [event.data.get("undone") for event in sink.events]
+
+
+async def test_a_result_that_comes_after_a_failed_undo_does_not_mark_the_step_undone(journal):
+    flow = SagaFlow("desk", journal=journal)
+
+    def refund(receipt: int) -> None:
+        raise Refused("too late")
+
+    @flow.step(undo=refund, retry=Retry(attempts=1))
+    def charge() -> int:
+        raise ConnectionError
+
+    async with flow:
+        with pytest.raises(SagaFlowError) as raised:
+            await flow.call("charge")
+        step_id = raised.value.receipt["step_id"]
+        await flow.resolve(step_id, applied=True, by="reviewer", result=7)
+        await flow.undo(step_id)
+        with pytest.raises(SagaFlowError, match="its undo that is in question"):
+            await flow.resolve(step_id, applied=True, by="colleague", result=7)
+        assert (await flow.inspect(step_id))["status"] == "undo_failed"
 
 
 async def test_history_keeps_a_named_letter_and_drops_words_of_time(journal):
