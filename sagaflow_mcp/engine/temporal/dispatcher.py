@@ -23,10 +23,11 @@ from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.records import Run
 
 _JOURNAL_ID = "journal_id"
-_SIGNALS_AT_ONCE = 50
+_SIGNALS_AT_ONCE = 10
 _RUNS_AT_ONCE = 1000
 _TASK_TIMEOUT = timedelta(seconds=2)
-_SIGNAL_AGAIN_SECONDS = 5.0
+# Temporal keeps a signal that it has accepted. Repeating those of a backlog often would only slow it further.
+_SIGNAL_AGAIN_SECONDS = 60.0
 _RECONNECT_SECONDS = 2.0
 _CHECK_SECONDS = 5.0
 _LOOK_AGAIN_SECONDS = 2.0
@@ -106,6 +107,7 @@ class Dispatcher:
 
     async def _work(self, worker: Worker, client: Client, queue: str) -> None:
         self._due = asyncio.Queue()  # a queue belongs to one event loop
+        self._signalled = {}  # an earlier connection may have ended in the middle of a signal
         for run_id in self._queued:
             self._due.put_nowait(run_id)
         signallers = [asyncio.create_task(self._signal(client, queue)) for _ in range(_SIGNALS_AT_ONCE)]
@@ -131,6 +133,8 @@ class Dispatcher:
                 self._last_fault = ""
             except RPCError as error:
                 self._complain(error)
+                await asyncio.sleep(_RECONNECT_SECONDS)
+                self._signalled.pop(run_id, None)
 
     def _complain(self, error: Exception) -> None:
         if str(error) != self._last_fault:
