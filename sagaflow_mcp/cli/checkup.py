@@ -112,7 +112,7 @@ def _missing(entry: Entry, program: str) -> bool:
 def _of_server(file: ConfigFile, entry: Entry, journal: str) -> Iterator[Finding]:
     name, how = f"{entry.name} in {file.client}", guarding.guarded(entry)
     install = f"sagaflow-mcp install --client {file.client}"
-    served = entry.expand(how.options[0]) if how and how.installed and how.verb == "serve" and how.options else None
+    served = entry.expand(how.served) if how and how.served else None
     if entry.command and _missing(entry, entry.command[0]):
         mend = f"Run {install}" if how and how.installed else f"Install it, or give its full path in {file.path}"
         yield Finding("problem", f"{name} runs {entry.command[0]}, which is not there.", mend)

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from sagaflow_mcp.cli import finding, printing
 from sagaflow_mcp.cli.common import print_json, say
-from sagaflow_mcp.engine import file_states, history, intents
+from sagaflow_mcp.engine import file_states, history, intents, selecting
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import views
@@ -52,7 +52,7 @@ async def follow(engine: Engine, search: Search, as_json: bool) -> None:
         seen, newest = {(step.id, step.status) for step in recent}, recent[0].position if recent else 0
         await asyncio.sleep(_FOLLOW_SECONDS)
         recent = []
-        async for step in finding.every_step(engine, search):
+        async for step in selecting.every_step(engine, search):
             if len(recent) >= window and step.position <= newest:
                 break
             recent.append(step)

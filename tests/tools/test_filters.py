@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from sagaflow_mcp.journal.indexing import INDEXED_UP_TO
+from sagaflow_mcp.journal import indexing
 from sagaflow_mcp.model.search import Search
 
 
@@ -42,7 +42,29 @@ async def test_an_index_made_under_other_words_is_built_again(desk):
 
     def outdate(tx):
         tx.put("DELETE FROM saga_words WHERE rowid = ?", (tx.step(charge).position,))
-        tx.put_setting(INDEXED_UP_TO, None)
+        tx.put_setting(indexing.INDEXED_UP_TO, None)
 
     await journal.write(outdate)
     assert await found(desk.flow, server="desk") == [held, charge]
+
+
+async def test_pages_are_whole_whether_their_steps_are_recent_or_far_back(desk):
+    charges = [(await desk.charge(invoice, 77 if invoice in (1, 2, 40, 69) else 99)).id for invoice in range(1, 70)]
+    for query, wanted in (("77", [charges[at] for at in (68, 39, 1, 0)]), ("charge", charges[::-1])):
+        for limit in (1, 3):
+            listed, page = [], {"next_cursor": None}
+            while not listed or page["next_cursor"]:
+                page = await desk.flow.history(query, limit=limit, cursor=page["next_cursor"])
+                listed += [step["step_id"] for step in page["steps"]]
+            assert listed == wanted
+
+
+async def test_a_batch_that_runs_out_of_time_leaves_the_rest_for_the_next(desk, monkeypatch):
+    monkeypatch.setattr(indexing, "_BATCH_SECONDS", -1)
+    held = [(await desk.email(body)).id for body in ("one", "two")]
+    assert await found(desk.flow, server="desk") == held[::-1]
+    for step_id in held:
+        await desk.flow.reject(step_id, by="reviewer", reason="misspelt")
+    charges = [(await desk.charge(invoice)).id for invoice in (1, 2)]
+    assert await found(desk.flow, "misspelt") == held[::-1]
+    assert await found(desk.flow, server="desk") == (held + charges)[::-1]
