@@ -1,8 +1,9 @@
 """Every figure in docs/performance.md, as ratios measured side by side in interleaved rounds.
 
-    python tools/bench.py [sagas] [serving] [scale] [sizes] [--rounds 5] [--folder DIR] [--chart FILE.svg]
+    python tools/bench.py [sagas] [serving] [scale] [sizes] [features] [--rounds 5] [--folder DIR] [--chart FILE.svg]
 
 The folder keeps the peers' environment and the large journals between runs. Run it on a quiet machine.
+`sizes` needs Node, and `features` the PostgreSQL and Temporal of .ci/install/.
 """
 
 import argparse
@@ -12,9 +13,9 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from benchmarks import sagas, scale, serving, sizes
+from benchmarks import features, sagas, scale, serving, sizes
 
-PARTS = {"sagas": sagas, "serving": serving, "scale": scale, "sizes": sizes}
+PARTS = {"sagas": sagas, "serving": serving, "scale": scale, "sizes": sizes, "features": features}
 
 
 def main() -> None:

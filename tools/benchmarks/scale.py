@@ -1,9 +1,11 @@
 """A journal of a million steps, beside an empty one and one of ten thousand."""
 
 import asyncio
+import re
 import sys
 import tempfile
 import time
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +20,6 @@ from sagaflow_mcp.console import hosting
 from sagaflow_mcp.console.local import LocalConsole
 from sagaflow_mcp.engine.core import Config, Engine
 from sagaflow_mcp.journal.location import driver_for
-from sagaflow_mcp.model.search import Search
 
 SEARCHES = {
     "a rare word": ({"query": f"what happened to invoice {large_journal.RARE_INVOICE}?"}, 10),
@@ -28,6 +29,9 @@ SEARCHES = {
     "a rare status": ({"status": "failed"}, 10),
     "a common status": ({"status": "completed"}, 20),
     "a common word and a rare status": ({"query": "monthly", "status": "failed"}, 10),
+    "a quiet server": ({"server": "annex"}, 0),
+    "a quiet actor": ({"actor": "reviewer"}, 0),
+    "a busy server and actor": ({"server": "desk", "actor": "agent"}, 20),
     "time": ({"since": "60d", "until": "50d"}, 20),
     "a common word and time": ({"query": "monthly", "since": "60d", "until": "50d"}, 20),
 }
@@ -47,31 +51,51 @@ async def search(flow, filters, wanted):
     return await seconds_each(lambda: flow.history(**filters), 10)
 
 
-async def console_pages(rounds, journal):
+async def compare_searches(rounds, big, little, prefix=""):
+    async def both(label, *query):
+        times = await interleaved(rounds, big=partial(search, big, *query), little=partial(search, little, *query))
+        compare(f"{prefix}History by {label}", times["big"], times["little"], "10,000 steps")
+
+    for label, query in SEARCHES.items():
+        await both(label, *query)
+    with big.scope(tenant="quiet"), little.scope(tenant="quiet"):
+        await both("a quiet tenant", {}, 0)
+
+
+@asynccontextmanager
+async def console_of(journal):
+    """A browser that has signed in to the console of a process with no tools."""
     engine = Engine(driver_for(journal), Config())
     await engine.open()
-    console, (step, *_) = LocalConsole(engine), await engine.journal.search(Search())
+    console = LocalConsole(engine)
     server = hosting.web_server(console.app)
     with hosting.listen("127.0.0.1", 0) as listener:
         serving = asyncio.create_task(server.serve([listener]))
-        async with httpx2.AsyncClient(trust_env=False, follow_redirects=True) as browser:
-            home = str((await browser.get(console.link(listener.getsockname()[1]))).url).split("?")[0].rstrip("/")
-
-            async def load(page, wanted):
-                expect(wanted in (await browser.get(home + page)).raise_for_status().text, True, f"{wanted} on {page}")
-
-            pages = {
-                "/": "Inbox",
-                "/timeline": step.id,
-                "/timeline?query=monthly": step.id,
-                f"/steps/{step.id}": "plan",
-            }
-            for page, wanted in pages.items():
-                took = await interleaved(rounds, page=partial(seconds_each, partial(load, page, wanted)))
-                print(f"Console page {page:31} {took['page'] * 1000:9.2f} ms")
+        link = console.link(listener.getsockname()[1])
+        async with httpx2.AsyncClient(
+            base_url=link.partition("?")[0], trust_env=False, follow_redirects=True
+        ) as browser:
+            await browser.get(link)
+            yield browser
         server.should_exit = True
         await serving
     await engine.close()
+
+
+async def load(browser, page, wanted):
+    async def get():
+        expect(wanted in (await browser.get(page)).raise_for_status().text, True, f"{wanted} on {page}")
+
+    return await seconds_each(get)
+
+
+async def console_pages(rounds, journal):
+    async with console_of(journal) as browser:
+        step_id = re.findall(r"/steps/([\w-]+)", (await browser.get("/timeline")).text)[0]
+        pages = {"/": "Inbox", "/timeline": step_id, "/timeline?query=monthly": step_id, f"/steps/{step_id}": "plan"}
+        for page, wanted in pages.items():
+            took = await interleaved(rounds, page=partial(load, browser, page, wanted))
+            print(f"Console page {page:31} {took['page'] * 1000:9.2f} ms")
 
 
 async def measure(rounds, scratch, small, large):
@@ -89,12 +113,7 @@ async def measure(rounds, scratch, small, large):
         compare(f"sagaflow-mcp {' '.join(words)}"[:44], took["ours"], times["bare"], "bare start")
 
     async with SagaFlow("desk", journal=large) as big, SagaFlow("desk", journal=small) as little:
-        for label, query in SEARCHES.items():
-            times = await interleaved(rounds, big=partial(search, big, *query), little=partial(search, little, *query))
-            compare(f"History by {label}", times["big"], times["little"], "10,000 steps")
-        with big.scope(tenant="quiet"):
-            times = await interleaved(rounds, big=partial(search, big, {}, 0), little=partial(search, little, {}, 0))
-        compare("History of a quiet tenant", times["big"], times["little"], "10,000 steps")
+        await compare_searches(rounds, big, little)
 
     await console_pages(rounds, large)
     async with over_stdio(large) as full, over_stdio(scratch / "empty.db") as empty:
