@@ -31,10 +31,10 @@ def effect(number, position, fails):
     return number
 
 
-async def sagaflow(folder):
+async def sagaflow(folder, journal=POSTGRES):
     from sagaflow_mcp import SagaError, SagaFlow
 
-    flow = SagaFlow("bench", journal=POSTGRES or folder / "journal.db")
+    flow = SagaFlow("bench", journal=journal or folder / "journal.db")
 
     async def cancel(booking: int) -> None:
         undos.append(booking)

@@ -11,20 +11,22 @@ from collections import defaultdict
 
 from benchmarks.common import HERE, peers_python
 
-CONTESTANTS = ["sagaflow", "agent_saga", "safeact", "dbos", "floor"]
+CONTESTANTS = ["sagaflow", "agent_saga", "safeact", "dbos", "floor", "own_sql"]
 TITLES = {
     "one": "One at a time",
     "many": "64 in flight",
     "fails": "Third step fails",
     "slow": "64 in flight, 2 ms added to each sync",
 }
+LABELS = {"floor": "bare sqlite3", "own_sql": "our SQL alone", "dbos": "DBOS"}
 SECONDS = 1.0
 
 
 def turn(name, folder, workloads, environment=None):
-    python = sys.executable if name in ("sagaflow", "floor") else peers_python(folder)
+    python = sys.executable if name in ("sagaflow", "floor", "own_sql") else peers_python(folder)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        command = [python, HERE / "contestants.py", name, scratch, str(SECONDS), *workloads]
+        script = [HERE / "own_sql.py"] if name == "own_sql" else [HERE / "contestants.py", name]
+        command = [python, *script, scratch, str(SECONDS), *workloads]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment, cwd=scratch).stdout
     return json.loads(printed.splitlines()[-1])
 
@@ -45,7 +47,7 @@ def run(options):
         for name in CONTESTANTS:
             for workload, rate in turn(name, options.folder, ["one", "many", "fails"]).items():
                 samples[workload][name].append(rate)
-        for name in CONTESTANTS[:2] if slow else ():
+        for name in ("sagaflow", "agent_saga", "own_sql") if slow else ():
             samples["slow"][name].append(turn(name, options.folder, ["many"], slow)["many"])
     rates = {work: {name: statistics.median(all) for name, all in by.items()} for work, by in samples.items()}
     for workload, by_name in rates.items():
@@ -64,8 +66,8 @@ def chart(rates):
         y += 24
         for name, rate in by_name.items():
             width = 400 * rate / max(by_name.values())
-            colour = {"sagaflow": "#2563eb", "floor": "#d4d4d8"}.get(name, "#8b8b94")
-            label = {"floor": "bare sqlite3", "dbos": "DBOS"}.get(name, name.replace("_", "-"))
+            colour = {"sagaflow": "#2563eb", "floor": "#d4d4d8", "own_sql": "#d4d4d8"}.get(name, "#8b8b94")
+            label = LABELS.get(name, name.replace("_", "-"))
             shapes += [
                 f'<text x="112" y="{y + 12}" text-anchor="end">{label}</text>',
                 f'<rect x="120" y="{y}" width="{width:.0f}" height="15" rx="2" fill="{colour}"/>',
