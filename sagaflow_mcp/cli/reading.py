@@ -17,7 +17,6 @@ from sagaflow_mcp.model.search import Search
 _FOLLOW_SECONDS = 0.3
 _FOLLOWED_STEPS = 500
 _LISTED_MAX = 1000
-_EXPORTED_TOGETHER = 500
 _KEPT = {"as the undo found it": "found_by_undo", "before the step": "before"}
 
 
@@ -144,10 +143,9 @@ async def pending(engine: Engine, tenant: str | None, server: str | None, as_jso
 
 
 async def export(engine: Engine, search: Search, file: TextIO) -> int:
-    written, page = 0, replace(search, limit=_EXPORTED_TOGETHER)
-    await history.bring_up_to_date(engine)
-    while steps := await engine.journal.search(page):
+    written = 0
+    async for steps in history.pages(engine, search):
         async for view in history.show_each(engine, steps):
             file.write(json.dumps(view) + "\n")
-        written, page = written + len(steps), replace(page, below=steps[-1].position)
+        written += len(steps)
     return written

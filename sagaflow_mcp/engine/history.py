@@ -17,9 +17,9 @@ from sagaflow_mcp.model.records import STEP_STATUSES, Run, Step
 from sagaflow_mcp.model.search import Search, moment
 from sagaflow_mcp.model.values import storable
 
-T = TypeVar("T")
+Row = TypeVar("Row", Step, Run)
 
-_IDS_PER_QUERY = 500
+ROWS_PER_QUERY = 500
 _SWEPT_PROPOSALS_MAX = 10_000
 _INBOX_MAX = 1000
 _TIDYING_SECONDS = 5.0
@@ -96,6 +96,15 @@ async def page(engine: Engine, search: Search) -> tuple[list[Step], str | None]:
     return steps[: search.limit], str(steps[search.limit - 1].position) if more else None
 
 
+async def pages(engine: Engine, search: Search) -> AsyncIterator[list[Step]]:
+    """All the steps that match, newest first, whatever the search's limit."""
+    await bring_up_to_date(engine)
+    search = replace(search, limit=ROWS_PER_QUERY)
+    while steps := await engine.journal.search(search):
+        yield steps
+        search = replace(search, below=steps[-1].position)
+
+
 async def find(engine: Engine, row_id: str, tenant: str | None) -> Step | Run:
     await bring_up_to_date(engine)
     row: Step | Run | None = None
@@ -111,25 +120,24 @@ async def show(engine: Engine, row: Step | Run) -> dict[str, Any]:
     if isinstance(row, Step):
         return await _show_step(engine, row, await engine.journal.read(queries.run(row.run_id)))
     steps = await engine.journal.read(queries.steps_of(row.id))
-    undoing = row.detail.get("steps", [])
-    found = {step.id: step for step in await _by_ids(engine, queries.steps, undoing)}
-    steps += [found[step_id] for step_id in undoing if step_id in found]
+    steps += (await by_id(engine, queries.steps, row.detail.get("steps", []))).values()
     return views.run_view(row, steps, await engine.journal.read(queries.children_of(row.id)))
 
 
 async def show_each(engine: Engine, steps: Sequence[Step]) -> AsyncIterator[dict[str, Any]]:
     """As `show`, without a query for each step's run."""
-    run_ids = list({step.run_id for step in steps})
-    runs = {run.id: run for run in await _by_ids(engine, listing.runs, run_ids)}
+    runs = await by_id(engine, listing.runs, [step.run_id for step in steps])
     for step in steps:
         yield await _show_step(engine, step, runs.get(step.run_id))
 
 
-async def _by_ids(engine: Engine, query: Callable[[Sequence[str]], Query[list[T]]], ids: list[str]) -> list[T]:
-    found: list[T] = []
-    for at in range(0, len(ids), _IDS_PER_QUERY):
-        found += await engine.journal.read(query(ids[at : at + _IDS_PER_QUERY]))
-    return found
+async def by_id(
+    engine: Engine, query: Callable[[Sequence[str]], Query[list[Row]]], ids: Sequence[str]
+) -> dict[str, Row]:
+    """The rows that exist, in the order given."""
+    chunks = (ids[at : at + ROWS_PER_QUERY] for at in range(0, len(ids), ROWS_PER_QUERY))
+    found = {row.id: row for chunk in chunks for row in await engine.journal.read(query(chunk))}
+    return {row_id: found[row_id] for row_id in ids if row_id in found}
 
 
 async def _show_step(engine: Engine, step: Step, run: Run | None) -> dict[str, Any]:

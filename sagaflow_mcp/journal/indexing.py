@@ -9,7 +9,7 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import Step
 
 _BATCH_STEPS = 256
-_BATCH_SECONDS = 0.03
+_BATCH_SECONDS = 0.03  # a full batch of large values would hold the lock for seconds
 # Raise its number when steps are to be indexed under other words: each journal's index is then built again.
 INDEXED_UP_TO = "index_2_up_to"
 _WATERMARK = f"coalesce((SELECT CAST(value AS BIGINT) FROM saga_setting WHERE name = '{INDEXED_UP_TO}'), 0)"
@@ -36,21 +36,25 @@ class BatchedIndex(ABC):
     def catch_up(self, tx: Transaction) -> bool:
         if tx.setting(INDEXED_UP_TO) is None:
             self.start_afresh(tx)
+        deadline = time.monotonic() + _BATCH_SECONDS
         rows = queries.many(lambda row: (Step._make(row[:-1]), row[-1]))
         changed = tx.read(Query(f"{_WITH_GOAL} WHERE s.position IN ({_CHANGED} LIMIT ?)", (_BATCH_STEPS,), rows))
         sql = f"{_WITH_GOAL} WHERE s.position > {_WATERMARK} ORDER BY s.position LIMIT ?"
         new = tx.read(Query(sql, (_BATCH_STEPS,), rows))
-        deadline, done = time.monotonic() + _BATCH_SECONDS, 0
-        for step, goal in changed + new:
-            if done < len(changed):
-                self.forget(tx, step.position)
+        for step, goal in changed:
+            self.forget(tx, step.position)
+            self._index(tx, step, goal)
+            if time.monotonic() > deadline:
+                return True
+        done = 0
+        for step, goal in new:
             self._index(tx, step, goal)
             done += 1
-            if time.monotonic() > deadline:  # large values make a full batch hold the lock for seconds
+            if time.monotonic() > deadline:
                 break
-        if done > len(changed):
+        if done:
             tx.put_setting(INDEXED_UP_TO, str(step.position))
-        return done < len(changed) + len(new) or _BATCH_STEPS in (len(changed), len(new))
+        return done < len(new) or _BATCH_STEPS in (len(changed), len(new))
 
     def _index(self, tx: Transaction, step: Step, goal: str | None) -> None:
         if step.kind != "wait":

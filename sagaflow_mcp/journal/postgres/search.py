@@ -44,6 +44,7 @@ class StemIndex(BatchedIndex):
         where, params = listing.conditions(search, "s.position")
         # `+ 0` keeps the planner off the primary key, and `OFFSET 0` off a join that reads all the steps.
         matches = "SELECT rowid + 0 AS position FROM saga_words WHERE stems @> saga_stems(?) ORDER BY 1 DESC"
+        # `newest` is read only as far as `near` needs, and in its own order.
         sql = f"""
             WITH newest AS ({newest.sql}),
             near AS (
