@@ -1,6 +1,7 @@
 """Everything that the other parts do not time, each beside a floor or beside a tenth of itself."""
 
 import asyncio
+import base64
 import itertools
 import os
 import re
@@ -9,19 +10,26 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import httpx2
 import servers
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
 from benchmarks import whole_journal
 from benchmarks.common import compare, expect, interleaved, seconds_each
-from benchmarks.scale import console_of, load
+from benchmarks.scale import console_of, load, serving
 from benchmarks.serving import CALLS, over_stdio, writes
 from benchmarks.sizes import tenfold
 from benchmarks.terminal import command
 from sagaflow_mcp import SagaFlow, wait_for_event
+from sagaflow_mcp.engine.outbox import BATCH_EVENTS
+from sagaflow_mcp.engine.webhook import Webhook
+from sagaflow_mcp.model.records import Event
 
 RUN_STEPS = 5000
 EVENTS = 20_000
-DURABLE_RUNS = 200
+DURABLE_RUNS = 100
 PROPOSALS = 1000
 
 
@@ -164,6 +172,34 @@ async def outbox(rounds, scratch):
     await tenfold(f"Delivering {EVENTS:,} queued events", 1, deliver, EVENTS)
 
 
+async def webhook(rounds, scratch):
+    received = []
+
+    async def receive(request):
+        received.append(await request.body())
+        return Response(status_code=204)
+
+    async def all_received(send):
+        received.clear()
+        seconds = await seconds_each(send)
+        expect(len(received), BATCH_EVENTS, "events received")
+        return seconds
+
+    async def bare_posts():
+        for event in events:
+            await client.post(url, content=event.data_json)
+
+    events = [Event("shop", f"r{n}", "r", "default", "agent", "saga.completed", 0, "{}") for n in range(BATCH_EVENTS)]
+    async with serving(Starlette(routes=[Route("/", receive, methods=["POST"])])) as port:
+        url = f"http://127.0.0.1:{port}/"
+        signed = partial(Webhook(url, base64.b64encode(os.urandom(32)).decode()), events)
+        async with httpx2.AsyncClient(trust_env=False) as client:
+            times = await interleaved(
+                rounds, ours=partial(all_received, signed), bare=partial(all_received, bare_posts)
+            )
+    compare(f"{BATCH_EVENTS} events to a webhook", times["ours"], times["bare"], "bare posts")
+
+
 async def on_temporal(rounds, scratch):
     async def together(shop, count):
         return await shop.timed(lambda: asyncio.gather(*(shop.order(3) for _ in range(count))), 3 * count) / count
@@ -185,7 +221,7 @@ def run(options):
         scratch = Path(folder)
         # In the real home, `doctor` would start the servers of real clients, and `copy` would leave a key.
         with mock.patch.dict(os.environ, HOME=folder, XDG_DATA_HOME=folder, XDG_CONFIG_HOME=folder):
-            for measure in (replays, approvals, inboxes, long_runs, outbox, on_temporal):
+            for measure in (replays, approvals, inboxes, long_runs, outbox, webhook, on_temporal):
                 asyncio.run(measure(options.rounds, scratch))
             journals = whole_journal.Journals(options.folder, scratch)
             asyncio.run(whole_journal.on_sqlite(journals))

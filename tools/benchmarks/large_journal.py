@@ -3,10 +3,13 @@
 import asyncio
 import random
 import time
+import zlib
 from functools import partial
 
 from sagaflow_mcp.engine import closing
 from sagaflow_mcp.engine.core import Config, Engine
+from sagaflow_mcp.journal import schema
+from sagaflow_mcp.journal.indexing import INDEXED_UP_TO
 from sagaflow_mcp.journal.location import driver_for
 from sagaflow_mcp.model.records import Key, Step, step_id
 from sagaflow_mcp.model.values import encode
@@ -50,9 +53,12 @@ async def fill(path, steps):
 
 
 def of_size(folder, steps):
-    path, done = folder / f"steps-{steps}.db", folder / f"steps-{steps}.done"
+    """The journal and its size when new. It is kept until the schema or the search index changes."""
+    layout = zlib.crc32("".join([*schema.migrations(), INDEXED_UP_TO]).encode())
+    path, done = folder / f"steps-{steps}.db", folder / f"steps-{steps}-{layout:x}.done"
     if not done.exists():
-        path.unlink(missing_ok=True)
+        for stale in [path, *folder.glob(f"{path.name}-*"), *folder.glob(f"steps-{steps}-*.done")]:
+            stale.unlink(missing_ok=True)
         asyncio.run(fill(path, steps))
         done.write_text(str(path.stat().st_size))
     return path, int(done.read_text())

@@ -63,22 +63,29 @@ async def compare_searches(rounds, big, little, prefix=""):
 
 
 @asynccontextmanager
+async def serving(app):
+    """The port on which a web app is served."""
+    server = hosting.web_server(app)
+    with hosting.listen("127.0.0.1", 0) as listener:
+        task = asyncio.create_task(server.serve([listener]))
+        yield listener.getsockname()[1]
+        server.should_exit = True
+        await task
+
+
+@asynccontextmanager
 async def console_of(journal):
     """A browser that has signed in to the console of a process with no tools."""
     engine = Engine(driver_for(journal), Config())
     await engine.open()
     console = LocalConsole(engine)
-    server = hosting.web_server(console.app)
-    with hosting.listen("127.0.0.1", 0) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        link = console.link(listener.getsockname()[1])
+    async with serving(console.app) as port:
+        link = console.link(port)
         async with httpx2.AsyncClient(
             base_url=link.partition("?")[0], trust_env=False, follow_redirects=True
         ) as browser:
             await browser.get(link)
             yield browser
-        server.should_exit = True
-        await serving
     await engine.close()
 
 
