@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from sagaflow_mcp.engine import calls, closing, current, runs, takeover
 from sagaflow_mcp.engine.action import Action, Arguments
@@ -158,9 +158,9 @@ class _Planner:
             self.tx.move_step(proposed[0], "withdrawn", ended_at=self.tx.now)
             closing.wake(self.tx, self.tx.run(run.id))
 
-    def _note(self, key: Any, steps: list[Step]) -> None:
+    def _note(self, key: Literal["already_undone", "withdrawn"], steps: list[Step]) -> None:
         if steps:
-            self.queued.report.setdefault(key, []).extend(step.id for step in steps)  # type: ignore[misc]
+            self.queued.report.setdefault(key, []).extend(step.id for step in steps)
 
     def _out_of_reach(self, run: Run, one: Step | None) -> str | None:
         if one is not None and run.is_open and run.kind in closing.PYTHON_SAGAS:

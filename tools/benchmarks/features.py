@@ -25,6 +25,7 @@ from benchmarks.terminal import command
 from sagaflow_mcp import SagaFlow, wait_for_event
 from sagaflow_mcp.engine.outbox import BATCH_EVENTS
 from sagaflow_mcp.engine.webhook import Webhook
+from sagaflow_mcp.engine.worker import TICK_SECONDS
 from sagaflow_mcp.model.records import Event
 
 RUN_STEPS = 5000
@@ -105,9 +106,12 @@ async def approvals(rounds, scratch):
 
     async with shop.flow, console_of(shop.journal) as browser:
         write = partial(shop.timed, partial(shop.call, "charge"), 1)
-        for way, prepare in {"Python": from_python, "the console": from_console, "a terminal": from_terminal}.items():
-            times = await interleaved(rounds, approval=partial(approval, prepare), write=write)
-            compare(f"An approval from {way}, carried out", times["approval"], times["write"], "a write")
+        times = await interleaved(rounds, approval=partial(approval, from_python), write=write)
+        compare("An approval from Python, carried out", times["approval"], times["write"], "a write")
+        # These only change the journal, and the server finds that on its next look.
+        for way, prepare in {"the console": from_console, "a terminal": from_terminal}.items():
+            times = await interleaved(rounds, approval=partial(approval, prepare))
+            compare(f"An approval from {way}, carried out", times["approval"], TICK_SECONDS, "between looks")
 
 
 async def inboxes(rounds, scratch):
