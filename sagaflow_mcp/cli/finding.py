@@ -1,11 +1,13 @@
 """Finding the rows that a person names: by the start of an id, or by filters."""
 
+from typing import Any
+
 from sagaflow_mcp.engine import history
 from sagaflow_mcp.engine.core import Engine, not_found
-from sagaflow_mcp.engine.selecting import every_step as every_step
 from sagaflow_mcp.journal import names, queries
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import Run, Step, StepStatus
+from sagaflow_mcp.model.search import Search
 
 _PREFIX_CHARACTERS_MIN = 4
 _CANDIDATES_SHOWN = 5
@@ -48,7 +50,10 @@ async def find_step(engine: Engine, given: str, *statuses: StepStatus) -> Step:
 
 async def require_known(engine: Engine, kind: names.Filter, given: str | None) -> None:
     """A misspelt filter must not pass for "there is nothing"."""
-    if given and given not in (known := await engine.journal.read(names.known(kind))):
+    only: dict[str, Any] = {kind: given}
+    if not given or await engine.journal.search(Search(reads=True, limit=1, **only)):
+        return  # listing the names goes through every step
+    if given not in (known := await engine.journal.read(names.known(kind))):
         listed = ", ".join(sorted(known, key=lambda name: (given not in name, name))[:_NAMES_SHOWN]) or "none"
         more = ", …" * (len(known) > _NAMES_SHOWN)
         raise SagaFlowError("invalid_arguments", f"this journal has no {kind} {given!r}. It has: {listed}{more}.")

@@ -8,7 +8,7 @@ import typer
 
 from sagaflow_mcp.cli import deciding, finding, printing
 from sagaflow_mcp.cli.common import NOT_DONE, QUEUED, fail, insist, print_json, say
-from sagaflow_mcp.engine import selecting
+from sagaflow_mcp.engine import history, selecting
 from sagaflow_mcp.engine.core import Engine, os_user
 from sagaflow_mcp.engine.launching import Launcher, Tick
 from sagaflow_mcp.engine.undo_requests import Request, UndoReport
@@ -52,7 +52,7 @@ async def _progress(engine: Engine, ids: Sequence[str]) -> AsyncIterator[Tick | 
 
         async def tick() -> None:
             # Steps go in order, so only the front of the queue needs a look.
-            front = await selecting.steps_by_id(engine, waiting[: selecting.STEPS_PER_QUERY])
+            front = await selecting.steps_by_id(engine, waiting[: history.ROWS_PER_QUERY])
             ended = {step.id for step in front.values() if step.status in ("undone", "undo_failed")}
             waiting[:] = [step_id for step_id in waiting if step_id not in ended]
             bar.update(len(ended))

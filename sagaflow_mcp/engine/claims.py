@@ -195,6 +195,8 @@ class Claim:
     def _told(self, tx: Transaction, verdict: Verdict, earlier: Step) -> Step:
         if verdict == "share" and self.key:  # the new key now stands for that step too
             tx.put_key(Key(self.key, earlier.id, self.digest, 1))
+            if not (run := tx.run(earlier.run_id)).is_open:  # a prune that is under way has not seen this key
+                tx.update_run(run, touched_at=tx.now)
         has_outcome = earlier.status not in PENDING + IN_FLIGHT and earlier.status != "unknown"
         if earlier.told_at is None and has_outcome:
             return tx.move_step(earlier, earlier.status, told_at=tx.now)

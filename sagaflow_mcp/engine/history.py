@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import proposals, reads, takeover
 from sagaflow_mcp.engine.core import Engine, not_found
-from sagaflow_mcp.journal import listing, queries
+from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import views, words
@@ -126,7 +126,7 @@ async def show(engine: Engine, row: Step | Run) -> dict[str, Any]:
 
 async def show_each(engine: Engine, steps: Sequence[Step]) -> AsyncIterator[dict[str, Any]]:
     """As `show`, without a query for each step's run."""
-    runs = await by_id(engine, listing.runs, [step.run_id for step in steps])
+    runs = await by_id(engine, queries.runs, [step.run_id for step in steps])
     for step in steps:
         yield await _show_step(engine, step, runs.get(step.run_id))
 

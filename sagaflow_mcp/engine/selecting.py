@@ -1,7 +1,6 @@
 """Choosing many steps at once, for the command line and the console alike."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import replace
 
 from sagaflow_mcp.engine import history
 from sagaflow_mcp.engine.core import Engine
@@ -10,24 +9,15 @@ from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import PENDING, Run, Step
 from sagaflow_mcp.model.search import Search
 
-STEPS_PER_QUERY = 500
-
 
 async def every_step(engine: Engine, search: Search) -> AsyncIterator[Step]:
-    """All the steps that match, newest first, whatever the search's limit."""
-    await history.bring_up_to_date(engine)
-    search = replace(search, limit=STEPS_PER_QUERY)
-    while steps := await engine.journal.search(search):
+    async for steps in history.pages(engine, search):
         for step in steps:
             yield step
-        search = replace(search, below=steps[-1].position)
 
 
 async def steps_by_id(engine: Engine, ids: Sequence[str]) -> dict[str, Step]:
-    """Those that exist, in the order given."""
-    chunks = (ids[at : at + STEPS_PER_QUERY] for at in range(0, len(ids), STEPS_PER_QUERY))
-    found = {step.id: step for chunk in chunks for step in await engine.journal.read(queries.steps(chunk))}
-    return {step_id: found[step_id] for step_id in ids if step_id in found}
+    return await history.by_id(engine, queries.steps, ids)
 
 
 async def to_undo(engine: Engine, search: Search, most: int | None = None) -> list[str]:

@@ -201,7 +201,7 @@ class Journal:
             try:
                 await self.index(_INDEX_WAIT_SECONDS)
             except (JournalError, TimeoutError):  # a journal that cannot be written can still be searched
-                return await scan(self.read, self.driver.index, search)
+                return await scan(self.read, search)
         return await self.read(self.driver.index.find(search))
 
     def _flush(self) -> None:

@@ -1,7 +1,7 @@
 """The parts of history search that every driver shares."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +9,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.queries import STEP, Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
-from sagaflow_mcp.model.records import DEFAULT_TENANT, Run, Step
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Step
 from sagaflow_mcp.model.search import Search
 from sagaflow_mcp.model.words import record_words
 
@@ -56,10 +56,6 @@ def from_table(search: Search) -> Query[list[Step]]:
     """The steps that pass the search's filters, whatever their words."""
     where, params = conditions(search, "s.position")
     return Query(f"{STEP} WHERE {where} ORDER BY s.position DESC LIMIT ?", [*params, search.limit], queries.all_steps)
-
-
-def runs(run_ids: Sequence[str]) -> Query[list[Run]]:
-    return Query(f"{queries.RUN} WHERE id IN ({', '.join('?' * len(run_ids))})", run_ids, queries.all_runs)
 
 
 def conditions(search: Search, position: str) -> tuple[str, list[Any]]:

@@ -63,6 +63,10 @@ def steps(step_ids: Sequence[str]) -> Query[list[Step]]:
     return Query(f"{STEP} WHERE s.id IN ({', '.join('?' * len(step_ids))})", step_ids, all_steps)
 
 
+def runs(run_ids: Sequence[str]) -> Query[list[Run]]:
+    return Query(f"{RUN} WHERE id IN ({', '.join('?' * len(run_ids))})", run_ids, all_runs)
+
+
 def steps_of(run_id: str) -> Query[list[Step]]:
     return Query(f"{STEP} WHERE {OF_RUN} ORDER BY s.seq", (run_id, run_id), all_steps)
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from sagaflow_mcp.journal import listing, queries
-from sagaflow_mcp.journal.driver import SearchIndex
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import stored
@@ -18,7 +17,7 @@ Read = Callable[[Query[Any]], Awaitable[Any]]
 _PAGE_STEPS = 256
 
 
-async def scan(read: Read, index: SearchIndex, search: Search) -> list[Step]:
+async def scan(read: Read, search: Search) -> list[Step]:
     """Go through the steps, newest first, until enough of them match."""
     found: list[Step] = []
     page = replace(search, limit=_PAGE_STEPS)
@@ -29,7 +28,7 @@ async def scan(read: Read, index: SearchIndex, search: Search) -> list[Step]:
 
 
 async def _matching(read: Read, steps: list[Step], words: tuple[str, ...]) -> list[Step]:
-    runs = await read(listing.runs([step.run_id for step in steps]))
+    runs = await read(queries.runs([step.run_id for step in steps]))
     goals = {run.id: run.name for run in runs if run.kind == "agent"}
     with closing(sqlite3.connect(":memory:")) as scratch:
         scratch.execute(

@@ -260,4 +260,4 @@ async def test_a_search_without_the_index_gives_the_indexs_answers(path):
             await history.bring_up_to_date(engine)
             indexed = await engine.journal.search(search)
             assert indexed
-            assert await scan(engine.journal.read, engine.journal.driver.index, search) == indexed
+            assert await scan(engine.journal.read, search) == indexed

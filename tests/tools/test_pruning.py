@@ -129,3 +129,18 @@ async def test_a_lasting_key_can_still_fall_back_on_the_step_before_a_repeat(flo
         await put(flow, "a", "put_once")
     clock.advance(days=1)
     assert (await put(flow, "a", "put_once"), made) == (first, ["a"])
+
+
+async def test_a_step_that_takes_a_lasting_key_meanwhile_is_kept(flow, clock, monkeypatch, made):
+    _, second = [await put(flow, item) for item in "ab"]
+    write, retry = pruning._write, partial(put, flow, "b", idempotency_key="once")
+
+    async def write_then_retry(journal, function):
+        result = await write(journal, function)
+        await retry()
+        return result
+
+    monkeypatch.setattr(pruning, "_write", write_then_retry)
+    clock.advance(1)
+    assert await pruning.prune(flow.engine.journal, clock.now()) == Pruned(1, 1)
+    assert (await retry(), made) == (second, ["a", "b"])
