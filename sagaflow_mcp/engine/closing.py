@@ -4,10 +4,17 @@ from collections.abc import Iterable, Sequence
 
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Event, Run, RunStatus, Step, StepStatus, step_id
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Event, Run, RunStatus, Step, StepStatus
 from sagaflow_mcp.model.values import encode
 
 PYTHON_SAGAS = ("inline", "durable")
+
+
+def steps_in_play(tx: Transaction, run: Run) -> list[Step]:
+    """A run's own steps in their order, or those that an undo run was given."""
+    if run.kind != "undo":
+        return tx.read(queries.steps_of(run.id))
+    return [step for query in queries.in_chunks(queries.steps, run.detail["steps"]) for step in tx.read(query)]
 
 
 def close(
@@ -30,7 +37,8 @@ def close(
         detail_json=detail_json or run.detail_json,
     )
     ending: dict[str, object] = {"run_id": run.id, "name": run.name, "outcome": status}
-    if detail_json and (report := run.detail.get("report")):
+    detail = run.detail
+    if report := detail.get("report"):
         ending["undone"], ending["standing"] = report["undone"], [one["step_id"] for one in report["standing"]]
     if status == "completed":
         announcing = [step for step in steps if step.detail_json and step.status == "completed"]
@@ -39,7 +47,7 @@ def close(
         for number, (event_type, data) in enumerate(announced, 1):
             add_event(tx, run, f"{run.id}:{number:05}", event_type, data)
     else:
-        ending["error"] = run.detail.get("cause") or flag or ""
+        ending["error"] = detail.get("cause") or flag or ""
     add_event(tx, run, f"{run.id}:{status}", f"saga.{status}", ending)
     return run
 
@@ -78,9 +86,10 @@ def begin_unwind(
 def abandon(tx: Transaction, run: Run, why: str) -> Run:
     """Close a saga as failed and leave its work standing: nothing is reversed behind anyone's back."""
     withdraw(tx, run, why)
-    standing = any(step.stands for step in tx.read(queries.steps_of(run.id)))
-    run = close(tx, run, "failed", flag=why if standing else None, detail_json=run.detail_with(cause=why))
-    refresh(tx, run)
+    steps = tx.read(queries.steps_of(run.id))
+    flag = why if any(step.stands for step in steps) else None
+    run = close(tx, run, "failed", flag=flag, detail_json=run.detail_with(cause=why))
+    refresh(tx, run, steps)
     return run
 
 
@@ -111,16 +120,15 @@ def follow_outcome(tx: Transaction, step: Step) -> Run:
     return tx.update_run(run, touched_at=tx.now, wake_at=tx.now if due else run.wake_at)
 
 
-def refresh(tx: Transaction, run: Run, writes: Sequence[Step] | None = None) -> None:
+def refresh(tx: Transaction, run: Run, steps: Sequence[Step] | None = None) -> None:
     """After a closed run's steps change: mirror them in a saga's own call, and drop a flag that is met."""
     if run.is_open or (run.kind not in PYTHON_SAGAS and run.flag is None):
         return
-    if writes is None:
-        writes = [step for step in tx.read(queries.steps_of(run.id)) if step.is_write]
-    if run.flag and not any(step.stands for step in writes):
+    steps = steps or tx.read(queries.steps_of(run.id))
+    if run.flag and not any(step.stands for step in steps):
         tx.update_run(run, flag=None)
     if run.kind in PYTHON_SAGAS:
-        _mirror(tx, run, tx.step(step_id(run.id, 0)), writes)
+        _mirror(tx, run, steps[0], [step for step in steps if step.is_write])
 
 
 def _mirror(tx: Transaction, run: Run, head: Step, writes: Sequence[Step]) -> None:

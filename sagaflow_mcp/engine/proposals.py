@@ -7,12 +7,12 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal.transaction import Stale, Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
-from sagaflow_mcp.model.records import Key, Run, Step
+from sagaflow_mcp.model.records import PENDING, Key, Step
 from sagaflow_mcp.model.values import encode
 
 
 def is_overdue(step: Step, now: float) -> bool:
-    return step.status in ("proposed", "approved") and step.detail["proposal"]["expires_at"] <= now
+    return step.status in PENDING and step.detail["proposal"]["expires_at"] <= now
 
 
 def expire(tx: Transaction, step: Step) -> Step:
@@ -20,7 +20,7 @@ def expire(tx: Transaction, step: Step) -> Step:
         "was decided" if step.status == "proposed" else "could run"
     )
     step = tx.move_step(step, "expired", ended_at=tx.now, detail_json=step.detail_with(error=why))
-    run: Run = tx.run(step.run_id)
+    run = tx.run(step.run_id)
     if run.kind == "call" and run.is_open:
         closing.close(tx, run, "cancelled", detail_json=run.detail_with(cause=why))
     elif run.goes_forward:

@@ -68,27 +68,29 @@ def _next_move(engine: Engine, run_id: str, tried: set[str], tx: Transaction) ->
     run = tx.read(queries.run(run_id))
     if run is None or not run.is_open or run.owner not in (None, engine.owner.id) or not can_drive(engine, run):
         return None
-    steps = [step for step in tx.read(queries.unsettled_steps_of(run_id)) if step.is_write]
+    if run.kind == "inline" and run.phase == "open":
+        run = closing.begin_unwind(tx, run, "its process ended before the saga did")
+    if run.goes_forward and run.kind != "undo":
+        plan = _plan(engine, tx, run, tried)
+        if isinstance(plan, tuple):
+            tx.update_run(run, owner=engine.owner.id, wake_at=None)
+            return plan
+        run = tx.run(run_id)  # planning may have closed it, or decided to unwind it
+        if run.goes_forward:
+            tx.update_run(run, owner=None, wake_at=plan)
+        if run.goes_forward or not run.is_open:
+            return None
+    if run.owner is None:
+        run = tx.update_run(run, owner=engine.owner.id, wake_at=None)
+    return "unwind", partial(unwinding.unwind, engine, run, unwinding.covered(tx, run))
+
+
+def _plan(engine: Engine, tx: Transaction, run: Run, tried: set[str]) -> tuple[str, Move] | float | None:
+    """For a run that goes forward: its next move with a name for `tried`, or the time to look again."""
+    steps = [step for step in tx.read(queries.unsettled_steps_of(run.id)) if step.is_write]
     if overdue := next((step for step in steps if proposals.is_overdue(step, tx.now)), None):
         proposals.expire(tx, overdue)
         return None
-    if run.kind == "inline" and run.phase == "open":
-        run = closing.begin_unwind(tx, run, "its process ended before the saga did")
-    plan = _plan(engine, tx, run, steps, tried)
-    if isinstance(plan, tuple):
-        tx.update_run(tx.run(run_id), owner=engine.owner.id, wake_at=None)
-        return plan
-    run = tx.run(run_id)
-    if run.is_open:
-        tx.update_run(run, owner=None, wake_at=plan)
-    return None
-
-
-def _plan(
-    engine: Engine, tx: Transaction, run: Run, steps: list[Step], tried: set[str]
-) -> tuple[str, Move] | float | None:
-    if run.kind == "undo" or run.phase == "unwinding":
-        return "unwind", partial(unwinding.unwind, engine, run, unwinding.covered(tx, run))
     if run.kind == "durable":
         due = run.wake_at is not None and run.wake_at <= tx.now
         return ("resume", partial(sagas.resume, engine, run)) if due else run.wake_at
@@ -101,7 +103,8 @@ def _plan(
                 return step.id, partial(settling.settle, engine, step)
             wake_times.append(max(due_at, tx.now + _SETTLE_PAUSE_SECONDS))
         if closing.unwinds_on_failure(run):
-            return _plan(engine, tx, closing.follow_outcome(tx, step), steps, tried)
+            closing.follow_outcome(tx, step)
+            return None
     if ready := _ready_to_run(run, steps):
         action = hooks.action_of(engine, ready)
         if action is not None and not tx.setting(intents.PAUSED):
@@ -151,8 +154,9 @@ async def finished(engine: Engine, run_id: str, *, seconds: float | None = None)
         if not run.is_open:
             return run
         if patience.left <= 0:
-            undone = await engine.journal.write(partial(_count_undone, run), sync=False)
-            if seconds is not None or undone == progress:
+            if seconds is not None:
+                return run
+            if (undone := await engine.journal.write(partial(_count_undone, run), sync=False)) == progress:
                 return run
             patience, progress = Patience(engine), undone
         due = run.wake_at is not None and run.wake_at <= engine.clock.now()

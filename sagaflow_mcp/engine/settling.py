@@ -22,7 +22,9 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
         return step
     try:
         work = await Work.of(engine, action, step)
-    except Exception:
+    except JournalError:
+        raise
+    except Exception:  # its record no longer fits its tool, so only a person can settle it
         return step
 
     claimed: Step | None = None

@@ -45,16 +45,16 @@ def _free(tx: Transaction, owner: Owner, attempts: int, lease_lost: bool) -> Non
             tx.move_step(step, "unknown", owner=None, detail_json=detail)
         if step.is_write:
             tx.note_write(step, by_id=not tx.read(later_write(step)))
-        closing.wake(tx, tx.run(step.run_id))
+        # A run that is unwinding is handed on below, or is due already, or waits for an undo that spans several.
+        if (run := tx.run(step.run_id)).goes_forward:
+            closing.wake(tx, run)
     for run in tx.read(queries.runs_owned_by(owner)):
         _hand_on(tx, run, attempts)
 
 
 def _hand_on(tx: Transaction, run: Run, attempts: int) -> None:
     """Work that keeps killing its process without getting further is left for a person."""
-    steps = tx.read(queries.steps_of(run.id))
-    if run.kind == "undo":
-        steps = [step for id_ in run.detail["steps"] if (step := tx.read(queries.step(id_)))]
+    steps = closing.steps_in_play(tx, run)
     progress = sum({"completed": 1, "failed": 1, "undone": 2}.get(step.status, 0) for step in steps)
     crashes, progress_then = run.detail.get("crashes", (0, -1))
     crashes = crashes + 1 if progress == progress_then else 1

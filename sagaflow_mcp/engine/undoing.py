@@ -50,11 +50,14 @@ async def undo_step(engine: Engine, run: Run, step: Step) -> str | None:
 
 
 class Reversal:
+    """One step's undo, made ready: `verdict` says what it would do, and `carry_out` does it."""
+
     def __init__(self, work: Work, run: Run, step: Step, result: Any, after: State | None) -> None:
         self.work, self.run, self.step, self.result, self.after = work, run, step, result, after
-        self.force = run.detail.get("force", False)
-        earlier = step.detail.get("undo", {})
-        self.undo = Undo(run_id=run.id, by=run.detail.get("by"), attempts=earlier.get("attempts", []))
+        asked, earlier = run.detail, step.detail.get("undo", {})
+        work.context.idempotency_key, work.context.cause = f"{step.id}:undo", asked.get("cause")
+        self.force = asked.get("force", False)
+        self.undo = Undo(run_id=run.id, by=asked.get("by"), attempts=earlier.get("attempts", []))
         if found := earlier.get("found"):
             self.undo["found"] = found
 
@@ -71,7 +74,6 @@ class Reversal:
             if "origin" in step.detail:
                 return "its undo lived only in a closure, which this process does not have"
             return f"this server no longer has an undo for {step.tool}"
-        work = None
         try:
             work = await Work.of(engine, action, step)
             result = hooks.live_result(engine, step)
@@ -80,10 +82,11 @@ class Reversal:
                 work.note_secrets(data)
                 result = action.results.load(data)
             after = await work.stored_state(step.state_after)
+        except JournalError:  # it will be back, and the undo goes on then
+            raise
         except Exception as error:
             said = error.message if isinstance(error, SagaFlowError) else type(error).__name__
             return f"its record no longer fits {step.tool} ({said})"
-        work.context.idempotency_key, work.context.cause = f"{step.id}:undo", run.detail.get("cause")
         return cls(work, run, step, result, after)
 
     @property
@@ -112,7 +115,7 @@ class Reversal:
             if later is None or step.undo_in_doubt:
                 return "undone"
             return "conflict", f"conflict: the later step {later} changed it back and still stands. Undo that first"
-        not_undone = not self._may_yet_show and now is not None and self._changed_state and now.same(self.after)
+        not_undone = now is not None and self._changed_state and now.same(self.after) and not self._may_yet_show
         if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
         if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
@@ -191,20 +194,30 @@ class Reversal:
         step, engine, undo = self.step, self.work.engine, self.undo
         ran = step.status == "undoing"
 
-        def save(tx: Transaction) -> Step:
-            latest = tx.step(step.id)
-            if latest != step and not (ran and latest.undo_in_doubt):
-                raise Stale(step.id)
-            tx.keep_blobs(step.id, undo.get("found"))
-            if ran:
-                tx.note_write(step)
+        def move(tx: Transaction, latest: Step) -> Step:
             detail = latest.detail_with(undo={**undo, "at": tx.now})
             owner = engine.owner.id if status == "undoing" else None
             told_at = None if status == "undone" else step.told_at
-            return tx.move_step(latest, status, owner=owner, told_at=told_at, detail_json=detail)
+            moved = tx.move_step(latest, status, owner=owner, told_at=told_at, detail_json=detail)
+            tx.keep_blobs(step.id, undo.get("found"))
+            return moved
+
+        def decide(tx: Transaction) -> Step:
+            if tx.step(step.id) != step:
+                raise Stale(step.id)
+            return move(tx, step)
+
+        def record(tx: Transaction) -> Step:
+            tx.note_write(step)
+            try:
+                return move(tx, step)
+            except Stale:  # it was taken for cut off, and this outcome settles that doubt
+                if not (latest := tx.step(step.id)).undo_in_doubt:
+                    raise
+                return move(tx, latest)
 
         try:
-            self.step = await engine.write(save, sync=sync, keep=ran)
+            self.step = await engine.write(record if ran else decide, sync=sync, keep=ran)
         except JournalError:
             if status == "undoing":
                 engine.journal.write(lambda tx: _take_back(tx, step, self.run), sync=False, keep=True)

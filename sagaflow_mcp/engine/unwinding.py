@@ -8,18 +8,15 @@ from sagaflow_mcp.engine.undoing import Reversal, undo_step
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import IN_FLIGHT, Report, Run, RunStatus, Standing, Step
-
-_IDS_PER_QUERY = 500
+from sagaflow_mcp.model.values import encode
 
 
 def covered(tx: Transaction, run: Run) -> list[Step]:
     """The writes that a run reverses, latest first: its own, or those that an undo run was given."""
-    if run.kind == "undo":
-        ids = run.detail["steps"]
-        chunks = (ids[at : at + _IDS_PER_QUERY] for at in range(0, len(ids), _IDS_PER_QUERY))
-        steps = [step for chunk in chunks for step in tx.read(queries.steps(chunk))]
-    else:
-        steps = tx.read(queries.steps_of(run.id))
+    return _latest_first(closing.steps_in_play(tx, run))
+
+
+def _latest_first(steps: list[Step]) -> list[Step]:
     return sorted((step for step in steps if step.is_write), key=lambda step: step.start_order, reverse=True)
 
 
@@ -29,8 +26,8 @@ async def unwind(engine: Engine, run: Run, writes: list[Step]) -> Run | None:
     for run_id in {step.run_id for step in steps if "origin" in step.detail and not hooks.action_of(engine, step)}:
         await sagas.recall(engine, await engine.run(run_id))
     # Each step's undo reads the run's detail, and must not parse the ids of all the others to do so.
-    brief = run._replace(detail_json=run.detail_with(steps=[], then=[]))
-    if run.detail.get("preview"):
+    brief = run._replace(detail_json=run.detail_with(steps=[], then=[])) if run.kind == "undo" else run
+    if brief.detail.get("preview"):
         report = await _preview(engine, brief, steps)
         await engine.journal.write(lambda tx: _keep_preview(tx, run, report), sync=False)
         return None
@@ -60,7 +57,8 @@ def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
     """The report is made from the rows, so that it cannot say more than they do."""
     if not run.is_open:
         return run
-    steps = covered(tx, run)
+    rows = closing.steps_in_play(tx, run)
+    steps = _latest_first(rows)
     standing = [
         Standing(step_id=step.id, reason=reasons.get(step.id, f"it is {step.status}")) for step in steps if step.stands
     ]
@@ -70,15 +68,14 @@ def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
     if run.kind == "undo":
         status = "completed"
     flag = "not all of it could be undone" if standing and run.kind != "undo" else None
-    run = closing.close(
-        tx, run, "failed" if standing else status, flag=flag, detail_json=run.detail_with(report=report)
-    )
-    if run.kind != "undo":
-        closing.refresh(tx, run, steps[::-1])
-    for run_id in {step.run_id for step in steps} - {run.id}:
-        closing.refresh(tx, tx.run(run_id))
-    for run_id in detail.get("then", ()):
-        closing.wake(tx, tx.run(run_id))
+    detail["report"] = report
+    run = closing.close(tx, run, "failed" if standing else status, flag=flag, detail_json=encode(detail))
+    closing.refresh(tx, run, rows)
+    waiting = set(detail.get("then", ()))
+    for other in map(tx.run, {step.run_id for step in steps} - {run.id}):
+        closing.refresh(tx, other)
+        if other.id in waiting or other.goes_forward:  # a committed saga stands still while a step is being undone
+            closing.wake(tx, other)
     return run
 
 

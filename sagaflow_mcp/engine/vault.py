@@ -91,8 +91,8 @@ async def whole_text(journal: Journal, text: str) -> str:
     if blob_hash is None:
         return text
     body = await journal.read(queries.blob(blob_hash))
-    if body is None:
-        raise JournalError(f"the stored value {blob_hash} is missing from the journal.")
+    if body is None:  # as with a lost key, waiting will not bring it back
+        raise SagaFlowError("invalid_arguments", f"the stored value {blob_hash} is missing from the journal.")
     return bytes(body).decode()
 
 

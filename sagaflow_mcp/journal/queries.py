@@ -1,7 +1,7 @@
 """Statements that read. Each can run inside a transaction or outside one."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from sagaflow_mcp.model.records import Event, Key, Owner, Run, Step, StepStatus, Target, Turn
@@ -15,6 +15,7 @@ RUN = f"SELECT {', '.join(Run._fields)} FROM saga_run"
 OF_RUN = "s.id > ? || '-' AND s.id < ? || '.'"
 # Saying this lets the database use the index that leaves completed steps out.
 WITH_STATUS = "s.status <> 'completed' AND s.status = ?"
+_IDS_PER_QUERY = 500
 
 
 class Query(Generic[T]):
@@ -44,6 +45,11 @@ def value(rows: Rows) -> Any:
 
 def column(rows: Rows) -> list[Any]:
     return [row[0] for row in rows]
+
+
+def in_chunks(query: Callable[[Sequence[str]], Query[T]], ids: Sequence[str]) -> Iterator[Query[T]]:
+    """A query by ids as several, since a statement takes only so many parameters."""
+    return (query(ids[at : at + _IDS_PER_QUERY]) for at in range(0, len(ids), _IDS_PER_QUERY))
 
 
 a_step, all_steps = one(Step._make), many(Step._make)
