@@ -116,7 +116,7 @@ async def test_a_disk_that_hangs_keeps_no_caller_waiting_for_ever(tmp_path, shop
 
     @flow.step(undo=shop.take)
     async def put(item: str) -> str:
-        flow.engine.journal._sync_seconds = 1  # a slow disk is written from a thread
+        flow.engine.journal._committer._sync_seconds = 1  # a slow disk is written from a thread
         driver.commit = lambda: back.wait(60) and Breakable.commit(driver)
         return await shop.put(item)
 
