@@ -21,7 +21,7 @@ _SETTLE_PAUSE_SECONDS = 2.0
 def drive(engine: Engine, run_id: str) -> asyncio.Task[Run | None]:
     """The task that drives a run in this process."""
     task = engine.driving.get(run_id)
-    if task is None:
+    if task is None or task.done():  # one that was cancelled before it began is still listed
         task = engine.driving[run_id] = engine.spawn(_drive(engine, run_id, None))
     return task
 

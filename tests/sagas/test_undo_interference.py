@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from sagaflow_mcp import Limits, SagaFlow, SagaFlowError
-from sagaflow_mcp.engine import decisions
+from sagaflow_mcp.engine import decisions, runs
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from tests.faults.support import run_sql
 from tests.sagas.kit import failure, parked, run_where, until
@@ -205,3 +205,11 @@ async def test_a_locked_journal_does_not_hold_up_a_handles_timeout(tmp_path, sho
             other.close()
             gate.set()
         await handle.result()
+
+
+async def test_a_run_whose_driver_was_cancelled_before_it_began_is_driven_again(flow, put):
+    run_id = await begin(flow)
+    cancelled = runs.drive(flow.engine, run_id)
+    cancelled.cancel()  # as when its event loop ends, and the flow is then used on another
+    await asyncio.wait([cancelled])
+    assert (await flow.call("saga_commit", {"run_id": run_id})).value["status"] == "completed"
