@@ -22,6 +22,7 @@ from sagaflow_mcp.engine import (
     undo_requests,
     verbs,
 )
+from sagaflow_mcp.engine.action import Kind
 from sagaflow_mcp.engine.answers import CallResult
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.clock import Clock
@@ -40,7 +41,7 @@ from sagaflow_mcp.model.errors import SagaFlowError, UsageError, receipt_of
 from sagaflow_mcp.model.records import DEFAULT_TENANT, Run
 from sagaflow_mcp.model.settings import Budget, Limits
 from sagaflow_mcp.server.functions import FunctionTool
-from sagaflow_mcp.server.guarded import GuardedServer, Kind, Server
+from sagaflow_mcp.server.guarded import GuardedServer, Server
 
 F = TypeVar("F", bound=Function)
 P = ParamSpec("P")
@@ -215,7 +216,7 @@ class SagaFlow:
             tool = self._tool(body, "saga", name, None, {**options, "secrets": secrets}, expose)
             tool.action.durable = durable
             if idempotent is True and key is None:
-                tool.action.key = declaring.key_of_input
+                tool.action.key = partial(declaring.key_of_input, tool.action)
             return Saga(self.engine, tool.action, body, verbs.by_name(body, tool.names))
 
         return decorate if function is None else decorate(function)

@@ -8,6 +8,7 @@ from sagaflow_mcp.model.errors import Refused
 from sagaflow_mcp.model.settings import Retry
 
 T = TypeVar("T")
+Kind = Literal["read", "step", "irreversible", "saga"]
 
 
 @dataclass(slots=True)
@@ -43,9 +44,11 @@ def _as_given(given: dict[str, Any]) -> Arguments:
 @dataclass(kw_only=True, eq=False)
 class Action:
     name: str
-    kind: Literal["read", "step", "irreversible", "saga"]
+    kind: Kind
     run: Hook[Any]
     parse: Callable[[dict[str, Any]], Arguments] = _as_given
+    # Some clients send a list or an object as its JSON text. Python callers and the journal never do.
+    unquote: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     results: Codec = field(default_factory=Codec)
     states: Codec = field(default_factory=Codec)
 
@@ -81,6 +84,13 @@ class Action:
         if isinstance(error, (Refused, *self.refusals)):
             return True
         return self.also_refusal is not None and self.also_refusal(error)
+
+    def identity_of(self, arguments: Arguments) -> dict[str, Any]:
+        """What makes two of its calls identical."""
+        data = arguments.data if arguments.identity is None else arguments.identity
+        if self.own_key:  # models invent a fresh key on each retry
+            return {name: value for name, value in data.items() if name != "idempotency_key"}
+        return data
 
     def turn_for(self, resource: str | None) -> str | None:
         return self.turn or resource or (f"tool {self.name}" if self.state else None)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sagaflow_mcp.model import stored
-from sagaflow_mcp.model.errors import Code, Receipt, SagaError, SagaFlowError, receipt_of
-from sagaflow_mcp.model.records import PENDING, Report, Run, Step
+from sagaflow_mcp.model.errors import Code, JournalError, Receipt, SagaError, SagaFlowError, receipt_of
+from sagaflow_mcp.model.records import PENDING, Report, Run, Standing, Step, step_id
 from sagaflow_mcp.model.repeats import veto
 from sagaflow_mcp.model.values import clip, readable, timestamp
 
@@ -103,7 +103,7 @@ def unsuccessful(step: Step, run: Run | None, *, replayed: bool = False) -> Saga
     else:
         code, message = "refused", f"{step.tool} did not happen: {said}. It changed nothing."
     if run is not None and run.kind != "call":
-        message += f" {aftermath(run)}"
+        message += f" {_aftermath(run, run.detail.get('report'))}"
     return SagaFlowError(code, message, step, replayed=replayed)
 
 
@@ -111,30 +111,35 @@ def _ask_person(step: Step) -> str:
     return f"Ask the user to check, then to run: sagaflow-mcp resolve {step.id} --applied (or --not-applied)."
 
 
-def aftermath(run: Run) -> str:
+def _aftermath(run: Run, report: Report | None) -> str:
     if run.goes_forward:
         return f"Saga {run.id} is still open: go on with it, or take it back with saga_undo."
-    report = run.detail.get("report")
-    if report is None:
+    if report is None or run.is_open:
         state = "is still being undone" if run.is_open else f"closed as {run.status}"
         return f"Saga {run.id} {state}: see saga_show for what stands."
     standing = [f"{one['step_id']} ({one['reason']})" for one in report["standing"]]
+    ending = "was unwound and closed" if run.phase == "unwinding" else "closed"
     return (
-        f"Saga {run.id} was unwound and closed as {run.status}. Undone: {_list(report['undone']) or 'nothing'}. "
+        f"Saga {run.id} {ending} as {run.status}. Undone: {_list(report['undone']) or 'nothing'}. "
         f"Still standing: {_list(standing) or 'nothing'}."
     )
 
 
-def saga_failed(head: Step, run: Run, names: dict[str, str], *, replayed: bool = False) -> SagaError:
-    report = run.detail.get("report", Report(undone=[], standing=[]))
+def saga_failed(run: Run, steps: list[Step], *, replayed: bool = False) -> SagaError:
+    """A run that is still unwinding, or was closed with its work left standing, has only its rows to report."""
+    head, names = steps[0], {step.id: step.name for step in steps}
+    report = run.detail.get("report") or Report(
+        undone=[step.id for step in reversed(steps) if step.is_write and step.status == "undone"],
+        standing=[Standing(step_id=step.id, reason=f"it is {step.status}") for step in reversed(steps) if step.stands],
+    )
     code: Code = "in_progress" if run.is_open else "outcome_unknown" if head.status == "unknown" else "refused"
     error = SagaError(
         code,
-        f"{head.tool} did not complete: {run.detail.get('cause', '').rstrip('.')}. {aftermath(run)}",
+        f"{head.tool} did not complete: {run.detail.get('cause', '').rstrip('.')}. {_aftermath(run, report)}",
         head,
         outcome=run.status,
         failed_step=run.detail.get("failed_step"),
-        undone=[names[step_id] for step_id in report["undone"]],
+        undone=[names[one] for one in report["undone"]],
         standing=[{**one, "name": names[one["step_id"]]} for one in report["standing"]],
     )
     error.replayed = replayed
@@ -155,6 +160,18 @@ def unrecorded(step: Step) -> SagaFlowError:
         "recorded yet. It will be when the journal is back. Do not repeat it another way."
     )
     return SagaFlowError("outcome_unknown", message, step)
+
+
+def out_of_sight(run_id: str, fault: JournalError, step: Step | None = None) -> SagaFlowError:
+    """In place of `fault`, whose code would say that nothing ran. With no `step`, it is a saga's own call."""
+    message = (
+        f"run {run_id} has begun and may have had effects, but the journal went away before its outcome could be "
+        "told. Check it with saga_show when the journal is back. Do not repeat it another way."
+    )
+    error = SagaFlowError("outcome_unknown", message, step)
+    error.__cause__ = fault
+    error.receipt.update({"run_id": run_id, "step_id": step.id if step else step_id(run_id, 0), "status": "unknown"})
+    return error
 
 
 def in_progress(step: Step) -> SagaFlowError:

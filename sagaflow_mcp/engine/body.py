@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
@@ -58,8 +59,10 @@ class Body:
         self.doom: Exception | None = None
         self.failed_step: str | None = None
         self.on_journal_away: Callable[[], None] | None = None
+        self.has_caller: Callable[[], bool] = lambda: False
         self._raised: list[tuple[Exception, str]] = []
-        self._written_under: set[str] = set()
+        self._nested_writes: dict[int, str] = {}  # by `seq`, while they are going: the prefix of each
+        self._written_under: set[str] = set()  # the prefixes of nested sagas with a completed write
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._names: dict[str, int] = {}
 
@@ -97,13 +100,9 @@ class Body:
         if action.kind == "read" and not self.durable and action.origin is None:
             return reads.read(work, self.run.id)
         slot = self.next_slot(prefix + action.name)
-        reply = self.carry(slot, self.take(slot, work))
-        return self._note_nested_write(reply, prefix) if prefix and action.kind != "read" else reply
-
-    async def _note_nested_write(self, reply: Awaitable[Any], prefix: str) -> Any:
-        value = await reply
-        self._written_under.add(prefix)
-        return value
+        if prefix and action.kind != "read":
+            self._nested_writes[slot.seq] = prefix
+        return self.carry(slot, self.take(slot, work))
 
     def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
         """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
@@ -120,11 +119,14 @@ class Body:
 
     def answer(self, slot: Slot, value: Any) -> None:
         self.going.pop(slot.seq, None)
+        if self._nested_writes and (prefix := self._nested_writes.pop(slot.seq, None)):
+            self._written_under.update(accumulate(f"{name}/" for name in prefix.split("/")[:-1]))
         if not slot.reply.done():
             slot.reply.set_result(value)
 
     def fail(self, slot: Slot, error: Exception, *, fatal: bool) -> None:
         self.going.pop(slot.seq, None)
+        self._nested_writes.pop(slot.seq, None)
         self._raised.append((error, slot.name))
         if fatal and self.doom is None:
             self.doom = error
@@ -195,7 +197,7 @@ class Body:
         else:
             step = await self.record(write, sync=False)
         if not registered and step.status == "completed" and not self.durable:
-            hooks.remember(engine, step, action, outcome.value)
+            hooks.remember(engine, step, action, outcome.value, outcome.rebuilt)
         return step, outcome
 
     def _add(self, slot: Slot, intent: intents.Intent, tx: Transaction) -> Step:
@@ -243,8 +245,8 @@ class Body:
             outcome = await self.outcome_of(work, await saga.run(arguments))
         except (Exception, asyncio.CancelledError) as error:
             # Half a saga must not stand in a run that completes, whatever the body around it catches.
-            begun = [*self._written_under, *(slot.name for slot in self.going.values())]
-            if self.doom is None and any(name.startswith(inside) for name in begun):
+            going = (slot.name for slot in self.going.values())
+            if self.doom is None and (inside in self._written_under or any(one.startswith(inside) for one in going)):
                 self._half_done(inside[:-1], error)
             raise
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,16 +22,18 @@ from sagaflow_mcp.model.values import excess
 _OPTION_CHARACTERS_MAX = 512
 
 
-def parse(engine: Engine, action: Action, given: dict[str, Any]) -> Arguments:
+def parse(engine: Engine, action: Action, given: dict[str, Any], *, from_client: bool = False) -> Arguments:
     """Validate a tool's own arguments."""
     limits = engine.limits
     if problem := excess(given, max_bytes=limits.argument_bytes, max_depth=limits.nesting):
         raise SagaFlowError("too_large", f"the arguments of {action.name} are {problem}. Nothing was done.")
+    if from_client and action.unquote and (unquoted := action.unquote(given)) is not given:
+        return parse(engine, action, unquoted)
     return action.parse(given)
 
 
 def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Arguments, Options]:
-    """Split a write's three added arguments from its own, and validate both."""
+    """Split a write's three added arguments from its own, as a client sent them, and validate both."""
     options = Options()
     if action.kind != "read" and not {"saga_run_id", "saga_repeat_of", "idempotency_key"}.isdisjoint(given):
         given = dict(given)
@@ -40,7 +43,7 @@ def prepare(engine: Engine, action: Action, given: dict[str, Any]) -> tuple[Argu
         options.key = option("idempotency_key", key)
         if options.run_id is not None and action.kind == "saga":
             raise SagaFlowError("invalid_arguments", f"{action.name} is a saga of its own: leave out saga_run_id.")
-    return parse(engine, action, given), options
+    return parse(engine, action, given, from_client=True), options
 
 
 def option(name: str, value: Any) -> str | None:
@@ -85,12 +88,17 @@ class _Call:
         self.work, self.engine, self.options, self.on_start = work, work.engine, options, on_start
         self.reply: asyncio.Future[CallResult] = work.engine.loop.create_future()
         self.patience = Patience(work.engine)
+        self.acted_on: Step | None = None  # once this call may have had an effect
 
     def _answer(self, answer: CallResult | BaseException) -> None:
         if self.reply.done():
             return
-        if isinstance(answer, BaseException):
+        if isinstance(answer, JournalError) and self.acted_on is not None:
+            answer = answers.out_of_sight(self.acted_on.run_id, answer, self.acted_on)
+        if isinstance(answer, Exception):
             self.reply.set_exception(answer)
+        elif isinstance(answer, BaseException):  # the flow is closing
+            self.reply.cancel()
         else:
             self.reply.set_result(answer)
 
@@ -147,7 +155,9 @@ class _Call:
                     claim.overlapped.add(step.id)
             elif verdict == "settle" and step.id not in tried_to_settle and step.status == "unknown":
                 tried_to_settle.add(step.id)
+                self.acted_on = step
                 step = await settling.settle(engine, step, asked=True, patience=self.patience)
+                self.acted_on = None if step.status == "failed" else step
                 if step.status == "completed":
                     claim.overlapped.add(step.id)
                 else:  # if it did not happen, this call is the one that does it
@@ -173,18 +183,13 @@ class _Call:
             raise _not_run(action, error) from error
 
     async def _carry_out(self, step: Step, turn: TakeTurn) -> tuple[effects.Outcome, Step, Run]:
-        work = self.work
+        work, self.acted_on = self.work, step
         work.bind(step)
         if work.action.timeout is not None:
             work.on_overdue = lambda: self._answer(answers.overdue(step))
         outcome = await effects.perform(work, step)
         on_late = partial(self._answer_unrecorded, step)
-        try:
-            return outcome, *await effects.record(
-                work, step, outcome, turn, told=not self.reply.done(), on_late=on_late
-            )
-        except JournalError:
-            raise answers.unrecorded(step) from None
+        return outcome, *await effects.record(work, step, outcome, turn, told=not self.reply.done(), on_late=on_late)
 
     async def _tell(self, outcome: effects.Outcome, step: Step, run: Run) -> CallResult:
         if step.status == "completed":
@@ -192,14 +197,15 @@ class _Call:
         if isinstance(outcome.error, NeedsInput) and step.status == "withdrawn":
             raise outcome.error
         if run.is_open and not run.goes_forward:
-            run = await runs.finished(self.engine, run.id)
-            step = await self.engine.step(step.id) if step.status != "unknown" else step
+            with suppress(JournalError):  # then it is told as still being undone
+                run = await runs.finished(self.engine, run.id)
+                step = await self.engine.step(step.id) if step.status != "unknown" else step
         raise answers.unsuccessful(step, run) from outcome.error
 
     async def _wait_for(self, step: Step) -> CallResult | None:
         engine = self.engine
         if step.kind == "saga":
-            run = await engine.run(step.run_id)
+            run = await sagas.past_its_body(engine, step.run_id, self.patience)
             if run.goes_forward and (run.kind == "durable" or run.phase == "committed"):
                 return await self._saga_so_far(step, replayed=True)
             await runs.finished(engine, run.id, seconds=max(self.patience.left, 0))
@@ -226,6 +232,7 @@ class _Call:
         raise answers.unsuccessful(step, run, replayed=step.status == "failed")
 
     async def _start_saga(self, head: Step, run: Run) -> CallResult | tuple[Step, Run]:
+        self.acted_on = head
         if self.on_start is not None:
             self.on_start(run.id)
         if run.kind == "durable":
@@ -236,15 +243,17 @@ class _Call:
     async def _play(self, head: Step, run: Run) -> bool:
         body = Body(self.engine, run, self.work.action)
         body.on_journal_away = partial(self._answer_unrecorded, head)
+        body.has_caller = lambda: not self.reply.done()
         try:
             head, run, value, error = await sagas.play(body, self.work, head)
+            if run.status == "completed":
+                self._answer(answers.done(head, value, has_value=True, replayed=False))
+            else:
+                telling = self.engine.spawn(self._tell_of_saga(head, run, value, error))
+                telling.add_done_callback(lambda _: self.reply.cancel())  # if closing cut it short
         except BaseException as failure:
-            self._answer(failure) if isinstance(failure, Exception) else self.reply.cancel()
+            self._answer(failure)
             raise
-        if run.status == "completed":
-            self._answer(answers.done(head, value, has_value=True, replayed=False))
-        else:
-            self.engine.spawn(self._tell_of_saga(head, run, value, error))
         return run.is_open
 
     async def _tell_of_saga(self, head: Step, run: Run, value: Any, error: BaseException | None) -> None:
@@ -255,8 +264,6 @@ class _Call:
                 return self._answer(answer)
             await runs.finished(self.engine, run.id)
             raise await saga_error(self.engine, head, run) from error
-        except JournalError:  # its code would say that nothing ran
-            self._answer_unrecorded(head)
         except Exception as failure:
             self._answer(failure)
 
@@ -278,5 +285,5 @@ async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any
 
 
 async def saga_error(engine: Engine, head: Step, run: Run, *, replayed: bool = False) -> SagaFlowError:
-    run, steps = await engine.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(run.id))), sync=False)
-    return answers.saga_failed(steps[0], run, {step.id: step.name for step in steps}, replayed=replayed)
+    run, steps = await engine.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(head.run_id))), sync=False)
+    return answers.saga_failed(run, steps, replayed=replayed)

@@ -72,8 +72,8 @@ class Engine:
         self.lifespan: Any = None
         self.target = ""
         self.owner = Owner("", self.server, "", "", 0, 0.0)
-        # By run, then step: the hooks and live result of steps that are not registered tools.
-        self.closures: dict[str, dict[str, tuple[Action, Any]]] = {}
+        # By run, then step: what `hooks.remember` keeps of steps that are not registered tools.
+        self.closures: dict[str, dict[str, tuple[Action, Any, Any]]] = {}
         self.driving: dict[str, asyncio.Task[Run | None]] = {}
         self.turn_locks: dict[str, tuple[asyncio.Lock, list[int]]] = {}
         self.unsaved_reads: list[Step] = []
@@ -87,7 +87,7 @@ class Engine:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
-        self._registered = self._leaving = False
+        self._registered = False
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -159,7 +159,6 @@ class Engine:
         try:
             await asyncio.Future()
         finally:
-            self._leaving = True
             for task in self.tasks:
                 task.cancel()
             try:
@@ -170,7 +169,7 @@ class Engine:
                         await asyncio.wait_for(self.on_closing(), 0.5)
             finally:
                 await self.journal.close()
-                self._keeper, self._registered, self._leaving = None, False, False
+                self._keeper, self._registered = None, False
                 self.turn_locks.clear()
 
     async def close(self) -> None:
@@ -186,7 +185,8 @@ class Engine:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that no caller's cancellation reaches, outside any step or saga body."""
-        if self._leaving:  # what it claimed after this owner has left, nobody would ever take over
+        # What it claimed after this owner has left, nobody would ever take over.
+        if self._keeper is not None and self._keeper.cancelling():
             work.close()
             raise JournalError("this server is shutting down.")
         context = contextvars.copy_context()
@@ -197,6 +197,18 @@ class Engine:
         self.tasks.add(task)
         task.add_done_callback(self._forget)
         return task
+
+    def is_interruption(self, error: BaseException, *, cancellable: bool = False) -> bool:
+        """Whether an exception from user code is really its caller, or this program, being stopped.
+
+        Only closing cancels the engine's own tasks. Code that cancels one has failed, unless it is `cancellable`.
+        """
+        if not isinstance(error, asyncio.CancelledError):
+            return not isinstance(error, Exception | SystemExit | BaseExceptionGroup)
+        task = asyncio.current_task()
+        if task is None or not task.cancelling():
+            return False
+        return cancellable or task not in self.tasks or self._keeper is None or self._keeper.cancelling() > 0
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)

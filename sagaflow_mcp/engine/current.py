@@ -1,6 +1,5 @@
 """What running code can ask about its surroundings: who is calling, and which step it is in."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
@@ -91,11 +90,3 @@ async def _in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         step.in_thread = True
     result = await anyio.to_thread.run_sync(run)
     return await result if inspect.isawaitable(result) else result
-
-
-def is_shutdown(error: BaseException) -> bool:
-    """Whether an exception from user code is really this task, or this program, being stopped."""
-    if isinstance(error, asyncio.CancelledError):
-        task = asyncio.current_task()
-        return task is not None and task.cancelling() > 0
-    return not isinstance(error, Exception | SystemExit | BaseExceptionGroup)

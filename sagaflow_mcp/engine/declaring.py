@@ -102,8 +102,17 @@ def configure(
     return action
 
 
-async def key_of_input(arguments: Arguments) -> Any:
-    return arguments.data if arguments.identity is None else arguments.identity
+async def key_of_input(action: Action, arguments: Arguments) -> Any:
+    return action.identity_of(arguments)
+
+
+def refuse_key(name: str, options: Mapping[str, Any]) -> None:
+    """For a step that only ever runs in a saga's body, where a key would guard nothing."""
+    if options.get("key"):
+        raise UsageError(
+            f"key= of {name} would not stop a repeat, because a saga's steps are never compared with earlier "
+            "calls. Give the key to the saga: @flow.saga(key=...)."
+        )
 
 
 def _check_kinds(name: str, options: Mapping[str, Any]) -> None:
@@ -179,11 +188,12 @@ def _computed(name: str, option: str, given: str | Function, parameters: Collect
         pick = _picker(name, option, given, parameters)
         return lambda arguments: _resolved(given(**pick(arguments)))
     fields = [field for _, field, _, _ in string.Formatter().parse(given) if field is not None]
-    for field in fields or ([given] if option == "key" and parameters else []):
+    names_argument = option == "key" and not fields and bool(parameters)
+    for field in [given] if names_argument else fields:
         if re.split(r"[.\[]", field)[0] not in parameters:
             has = ", ".join(parameters) or "none"
             raise UsageError(f"{option}={given!r} names {field!r}, which is not an argument of {name} ({has}).")
-    if option == "key" and not fields and parameters:
+    if names_argument:
         if given not in parameters:
             raise UsageError(f"key={given!r} of {name} would be the same for every call. Write it as {{{given}}}.")
         return lambda arguments: _resolved(arguments.values[given])
@@ -278,6 +288,7 @@ def ad_hoc(
 ) -> Action:
     """The action of `step(name, run, undo=...)`, which takes no arguments."""
     kind: Literal["read", "step", "irreversible"] = "read" if read else "step" if undo else "irreversible"
+    refuse_key(name, options)
     call = as_async(run)
     action = Action(name=name, kind=kind, run=lambda _: call(), results=_LazyCodec(returns, run, undo))
     needed = {"undo": undo, "state": options.get("state"), "check": options.get("check")}

@@ -23,6 +23,7 @@ _ONCE_MORE = Retry(attempts=2, delay=0.05)
 class Outcome:
     status: StepStatus = "unknown"
     value: Any = None
+    rebuilt: Any = None  # the value as it comes back from the journal
     error: Exception | None = None
     after: State | None = None
     result: str | None = None
@@ -123,7 +124,7 @@ async def finish(work: Work, outcome: Outcome) -> None:
     try:
         data = action.results.dump(outcome.value, work.secrets)
         outcome.result = work.pack(data)
-        rebuilt = action.results.load(data)
+        outcome.rebuilt = action.results.load(data)
     except Exception as error:
         outcome.fault = detail["note"] = f"its result cannot be stored as declared ({work.describe(error)})"
         return
@@ -132,7 +133,7 @@ async def finish(work: Work, outcome: Outcome) -> None:
         try:
             detail["announce"] = [
                 (event_type, masking.mask(payload, action.secret_fields, work.secrets)[0])
-                for event_type, payload in await work.call(action.announce, rebuilt)
+                for event_type, payload in await work.call(action.announce, outcome.rebuilt)
             ]
         except Exception as error:
             outcome.fault = detail["note"] = f"its announcement failed ({work.describe(error)})"

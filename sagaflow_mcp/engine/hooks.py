@@ -1,27 +1,41 @@
 """Finding the hooks of a recorded step, in this process or a later one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.model.records import Step
+from sagaflow_mcp.model.values import canonical
 
 _RUNS_REMEMBERED = 1000
 NO_VALUE = object()
 
 
-def remember(engine: Engine, step: Step, action: Action, value: Any = NO_VALUE) -> None:
-    """Keep the hooks of a step that is not a registered tool, for the latest runs."""
+def remember(engine: Engine, step: Step, action: Action, value: Any = NO_VALUE, rebuilt: Any = NO_VALUE) -> None:
+    """Keep the hooks of a step that is not a registered tool, for the latest runs.
+
+    `value` is its result. If other code has that too, `rebuilt` is a copy, by which a change is noticed.
+    """
     if step.run_id not in engine.closures:
         engine.closures[step.run_id] = {}
         if len(engine.closures) > _RUNS_REMEMBERED + len(engine.driving):
             del engine.closures[next(run_id for run_id in engine.closures if run_id not in engine.driving)]
-    engine.closures[step.run_id][step.id] = (action, value)
+    engine.closures[step.run_id][step.id] = (action, value, rebuilt)
 
 
 def live_result(engine: Engine, step: Step) -> Any:
-    return engine.closures.get(step.run_id, {}).get(step.id, (None, NO_VALUE))[1]
+    """The very object that a step returned, for its undo. NO_VALUE if it is gone, or was changed since."""
+    action, live, rebuilt = engine.closures.get(step.run_id, {}).get(step.id, (None, NO_VALUE, NO_VALUE))
+    if action is None or rebuilt is NO_VALUE:
+        return live
+    if type(live) is not type(rebuilt) and not isinstance(live, dict | list | tuple | set):
+        return live  # no annotation says how to rebuild it
+    with suppress(Exception):  # it may hold anything by now
+        if canonical(action.results.dump(live, set())) == canonical(action.results.dump(rebuilt, set())):
+            return live
+    return NO_VALUE
 
 
 def action_of(engine: Engine, step: Step) -> Action | None:

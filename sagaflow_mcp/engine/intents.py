@@ -98,8 +98,9 @@ def _over_budget(tx: Transaction, work: Work) -> str | None:
 
 
 def _cost(budget: Budget, work: Work) -> float | None:
-    """A wrapped tool's defaults are not sent, so they are only in its identity."""
-    return budget.cost(work.action.name, (work.arguments.identity or {}) | work.arguments.data)
+    """Defaults count too. A service method's are only in its values, and a wrapped tool's in its identity."""
+    arguments = work.arguments
+    return budget.cost(work.action.name, arguments.values | (arguments.identity or {}) | arguments.data)
 
 
 def _budget_key(work: Work, name: str, period: float) -> str:

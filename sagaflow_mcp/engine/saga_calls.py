@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from sagaflow_mcp.engine import calls, current, decisions, runs
+from sagaflow_mcp.engine import answers, calls, current, decisions, runs
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.answers import CallResult
 from sagaflow_mcp.engine.body import Place
@@ -40,6 +40,12 @@ class Handle(Generic[T]):
 
     async def result(self, timeout: float | None = None) -> T:
         """The saga's value once it has completed. Raises SagaError if it did not, or TimeoutError."""
+        try:
+            return await self._result(timeout)
+        except JournalError as fault:
+            raise answers.out_of_sight(self.run_id, fault) from fault
+
+    async def _result(self, timeout: float | None) -> T:
         engine = self.engine
         await engine.ready()
         if self.asked_for is not None:
@@ -63,8 +69,9 @@ class Saga(Generic[P, T]):
         functools.update_wrapper(self, function, updated=())
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Options]:
-        key = kwargs.get("idempotency_key") if self._action.own_key else kwargs.pop("idempotency_key", None)
-        arguments = calls.parse(self._engine, self._action, self._convert(args, kwargs))
+        key = None if self._action.own_key else kwargs.pop("idempotency_key", None)
+        given = self._convert(args, kwargs)
+        key, arguments = given.get("idempotency_key", key), calls.parse(self._engine, self._action, given)
         here = current.frame.get()
         parent_id = here.run_id or None if isinstance(here, current.StepContext) else None
         return arguments, Options(program_key=calls.option("idempotency_key", key), compare=False, parent_id=parent_id)

@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from sagaflow_mcp.engine import closing, current, effects, observing
+from sagaflow_mcp.engine import closing, current, effects, observing, takeover
 from sagaflow_mcp.engine.body import Body
-from sagaflow_mcp.engine.core import Engine
+from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.durable import Drifted, DurableBody, Parked
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
@@ -27,7 +27,7 @@ async def play(body: Body, work: Work, head: Step) -> tuple[Step, Run, Any, Base
         try:
             outcome = await body.outcome_of(work, await body.play(work.arguments))
         except BaseException as raised:
-            if current.is_shutdown(raised):
+            if engine.is_interruption(raised):
                 raise
             error = raised if isinstance(raised, Parked | Drifted) else body.blame(raised)
         finally:
@@ -66,7 +66,7 @@ def _finish(tx: Transaction, body: Body, head: Step, outcome: effects.Outcome) -
         return head, tx.update_run(run, phase="committed", wake_at=tx.now)
     if run.kind == "durable":
         closing.withdraw(tx, run, "its saga ended without it")
-    told_at = tx.now if run.kind == "inline" else None
+    told_at = tx.now if body.has_caller() else None
     head = tx.move_step(
         head,
         "completed",
@@ -93,6 +93,16 @@ def _put_away(tx: Transaction, engine: Engine, run_id: str, why: Parked | Drifte
     # A wake-up that came while the body was running is not lost.
     wake_at = min((at for at in (run.wake_at, why.wake_at) if at is not None), default=None)
     return tx.update_run(run, owner=None, wake_at=wake_at, flag=None)
+
+
+async def past_its_body(engine: Engine, run_id: str, patience: Patience) -> Run:
+    """A run once no inline body is taking its steps, or as it is when patience runs out."""
+    while True:
+        run = await engine.run(run_id)
+        if run.kind != "inline" or run.phase != "open" or run.owner is None or patience.left <= 0:
+            return run
+        if run.owner == engine.owner.id or not await takeover.reap(engine, only=run.owner):
+            await engine.changed(run_id, patience.next_pause())
 
 
 async def _durable(engine: Engine, run: Run, *, recalling: bool) -> tuple[DurableBody, Work, Step]:

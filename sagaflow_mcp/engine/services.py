@@ -3,12 +3,12 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
 from sagaflow_mcp.engine import current, declaring, verbs
-from sagaflow_mcp.engine.action import Action, Arguments
+from sagaflow_mcp.engine.action import Action, Arguments, Kind
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.declaring import Function
@@ -54,6 +54,7 @@ def _write(engine: Engine, target: object, prefix: str, method: str, spec: Write
             f'{name} is listed as a write with no decision about its undo. Add "undo": the function that takes '
             'it back, or "undo": None if nothing can.'
         )
+    declaring.refuse_key(name, options)
     undo = options.pop("undo")
     if undo is None:
         options.setdefault("approve", True)
@@ -62,7 +63,7 @@ def _write(engine: Engine, target: object, prefix: str, method: str, spec: Write
     return declaring.configure(action, parameters, undo, options, engine.config.event_types)
 
 
-def _action(name: str, kind: Literal["read", "step", "irreversible"], function: Function) -> Action:
+def _action(name: str, kind: Kind, function: Function) -> Action:
     signature, types, call = inspect.signature(function), hints(function), current.as_async(function)
     codecs = {
         one.name: TypedCodec(Any if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) else types.get(one.name, Any))

@@ -80,10 +80,7 @@ class Work:
 
     def digest(self) -> str:
         """Equal for calls of one tool with the same arguments."""
-        data = self.arguments.data if self.arguments.identity is None else self.arguments.identity
-        if self.action.own_key:  # models invent a fresh key on each retry
-            data = {name: value for name, value in data.items() if name != "idempotency_key"}
-        return self.engine.vault.hash(self.action.name, canonical(data))
+        return self.engine.vault.hash(self.action.name, canonical(self.action.identity_of(self.arguments)))
 
     def identity(self, digest: str) -> str:
         """Equal for identical calls."""
@@ -113,7 +110,8 @@ class Work:
                 return await hook(argument)
             return await self._within_deadline(asyncio.ensure_future(hook(argument)), self.action.timeout)
         except BaseException as error:
-            if isinstance(error, Exception) or current.is_shutdown(error):
+            in_callers_task = self.action.kind == "read" and not self.context.id
+            if isinstance(error, Exception) or self.engine.is_interruption(error, cancellable=in_callers_task):
                 self.engine.threads += self.context.in_thread
                 raise
             raise RuntimeError(f"the tool raised {type(error).__name__}") from error

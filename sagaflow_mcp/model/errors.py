@@ -1,5 +1,6 @@
 """The exceptions that users raise and catch."""
 
+from functools import cached_property
 from typing import Any, Literal, NotRequired, TypedDict
 
 from sagaflow_mcp.model.records import Standing, Step
@@ -70,7 +71,7 @@ class SagaFlowError(Exception):
         self.step = step
         self.replayed = replayed
 
-    @property
+    @cached_property
     def receipt(self) -> Receipt:
         return {**receipt_of(self.step, replayed=self.replayed), "code": self.code}
 

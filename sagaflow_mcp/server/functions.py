@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from mcp.server.mcpserver import Audio, Context, Image
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
@@ -17,7 +17,7 @@ from mcp.server.mcpserver.tools import Tool
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent
 from pydantic import BaseModel, ValidationError
 
-from sagaflow_mcp.engine.action import Action, Arguments
+from sagaflow_mcp.engine.action import Action, Arguments, Kind
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, revive, to_json
 from sagaflow_mcp.model import masking
@@ -42,12 +42,7 @@ def invalid_arguments(tool: str, error: ValidationError, secrets: typing.Iterabl
 
 
 class FunctionTool:
-    def __init__(
-        self,
-        tool: Tool,
-        kind: Literal["read", "step", "irreversible", "saga"],
-        idle_context: Callable[[], Context],
-    ) -> None:
+    def __init__(self, tool: Tool, kind: Kind, idle_context: Callable[[], Context]) -> None:
         self.tool, self._idle_context = tool, idle_context
         self._model = tool.fn_metadata.arg_model
         self._fields = {field.alias or name: field for name, field in self._model.model_fields.items()}
@@ -68,11 +63,16 @@ class FunctionTool:
             kind=kind,
             run=self._run,
             parse=self.parse,
+            unquote=self._unquote,
             results=_Results(tool),
             also_refusal=self._is_refusal,
             own_key="idempotency_key" in self._fields,
             namespace=getattr(tool.fn, "__globals__", {}),
         )
+
+    def _unquote(self, given: dict[str, Any]) -> dict[str, Any]:
+        has_text = str in map(type, map(given.get, self._may_be_json_text))
+        return self.tool.fn_metadata.pre_parse_json(given) if has_text else given
 
     def parse(self, given: dict[str, Any]) -> Arguments:
         # Dropping an argument in silence could turn "dry_run" misspelt into the real thing.
@@ -107,10 +107,7 @@ class FunctionTool:
     def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
         """As the SDK's `validate_arguments`, without looking the model's fields up again for each call."""
         try:
-            data = revive(given)
-            if str in map(type, map(data.get, self._may_be_json_text)):  # some clients send a list as its JSON
-                data = self.tool.fn_metadata.pre_parse_json(data)
-            model = self._model.__pydantic_validator__.validate_python(data)
+            model = self._model.__pydantic_validator__.validate_python(revive(given))
             return dict(model.model_dump_one_level() if self._has_aliases else vars(model))
         except ValidationError as error:
             # Some clients send null for what they mean to leave out.

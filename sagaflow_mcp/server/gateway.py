@@ -90,6 +90,6 @@ class Gateway:
         except SagaFlowError as error:
             return replies.error(error)
         own = render(answer.value) if answer.has_value else None
-        if own is None and answer.has_value and not answer.message.endswith("undone."):
+        if own is None and answer.has_value and answer.status == "completed" and "It happened" not in answer.message:
             answer.message += " It happened, but its result does not fit the tool's schema. Do not repeat it."
         return replies.with_receipt(own, answer, has_schema=has_schema)

@@ -20,8 +20,7 @@ from mcp.types import Tool as ListedTool
 from starlette.applications import Starlette
 
 from sagaflow_mcp.engine import calls, declaring
-from sagaflow_mcp.engine.action import Arguments
-from sagaflow_mcp.engine.claims import Options
+from sagaflow_mcp.engine.action import Arguments, Kind
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.journal.location import STARTED_FOR_WORK
@@ -32,7 +31,6 @@ from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.gateway import Gateway, Reply
 
 Server = MCPServer[Any]
-Kind = Literal["read", "step", "irreversible", "saga"]
 # Clients start a server to check its health and kill it half a second later.
 BACKGROUND_DELAY_SECONDS = 5.0
 
@@ -196,10 +194,10 @@ class GuardedServer:
     async def _read(self, tool: FunctionTool, given: dict[str, Any], context: Context) -> Reply:
         arguments = None
         try:
-            arguments = calls.parse(self.engine, tool.action, given)
+            arguments, options = calls.prepare(self.engine, tool.action, given)
             if (question := await _attach(tool, context, arguments)) is not None:
                 return question
-            answer = await calls.call(self.engine, tool.action, arguments, Options())
+            answer = await calls.call(self.engine, tool.action, arguments, options)
             return tool.tool.fn_metadata.convert_result(answer.value)
         except NeedsInput as needed:
             return cast(InputRequiredResult, needed.request)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, current_run, step
+from sagaflow_mcp import Limits, Observer, SagaFlow, SagaFlowError, current_run, sleep, step
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from sagaflow_mcp.testing import MemorySink
 from tests.sagas.kit import run_where, trail, until
@@ -170,3 +170,70 @@ async def test_43_a_durable_start_that_cannot_be_recorded_starts_nothing(tmp_pat
             await order.start()
         driver.away = False
         assert ((await flow.history())["steps"], shop.log) == ([], [])
+
+
+def make_unreadable(driver):
+    async def fetch(*_):
+        error = sqlite3.OperationalError("disk I/O error")
+        error.sqlite_errorcode = sqlite3.SQLITE_IOERR
+        raise error
+
+    driver.fetch = fetch
+
+
+async def test_a_durable_run_that_cannot_be_followed_never_says_that_nothing_ran(tmp_path, shop):
+    driver = SqliteDriver(tmp_path / "journal.db")
+    flow = SagaFlow("shop", journal=driver)
+    put = shop.tool(flow)
+
+    @flow.saga(durable=True)
+    async def order() -> None:
+        await put("a")
+        make_unreadable(driver)
+        await sleep("later", 3600)
+
+    async with flow:
+        attempt = await order.attempt()
+        del driver.fetch
+        assert (attempt.error.code, shop.log) == ("outcome_unknown", ["+a"])
+        assert (await flow.engine.run(attempt.run_id)).is_open
+
+
+async def test_an_agents_step_whose_unwinding_cannot_be_followed_never_says_that_nothing_ran(tmp_path, shop):
+    driver = SqliteDriver(tmp_path / "journal.db")
+    flow = SagaFlow("shop", journal=driver)
+
+    @flow.step(undo=shop.take)
+    async def put(item: str) -> str:
+        make_unreadable(driver)
+        return await shop.put(item)
+
+    async with flow:
+        run_id = (await flow.call("saga_begin", {"goal": "shop"})).value["run_id"]
+        with pytest.raises(SagaFlowError, match=r"outcome_unknown.*still being undone"):
+            await flow.call("put", {"item": "lost", "saga_run_id": run_id})
+        del driver.fetch
+
+
+async def test_a_retry_that_ran_the_tool_again_never_says_that_nothing_ran(tmp_path, shop):
+    driver, tries = Breakable(tmp_path / "journal.db"), []
+
+    class FailsAfterTheOutcome(Observer):
+        def on_step(self, step):
+            driver.away = step.status == "completed"
+
+    flow = SagaFlow("shop", journal=driver, observers=[FailsAfterTheOutcome()])
+
+    @flow.step(undo=shop.take, idempotent=True)
+    async def put(item: str) -> str:
+        tries.append(item)
+        if len(tries) == 1:
+            raise ConnectionError
+        return await shop.put(item)
+
+    async with flow:
+        for _ in range(2):
+            with pytest.raises(SagaFlowError, match="outcome_unknown"):
+                await flow.call("put", {"item": "a"})
+        driver.away = False
+        assert (await flow.call("put", {"item": "a"})).replayed and shop.log == ["+a"]

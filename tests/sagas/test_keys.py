@@ -7,9 +7,9 @@ import pytest
 from mcp import Client
 from pydantic import BaseModel, field_validator
 
-from sagaflow_mcp import Refused, Retry, SagaFlow, SagaFlowError, current_run, current_step, step
+from sagaflow_mcp import Refused, Retry, SagaFlow, SagaFlowError, UsageError, current_run, current_step, step
 from sagaflow_mcp.journal.location import default_path
-from tests.sagas.kit import failure, trail
+from tests.sagas.kit import failure, trail, until
 
 
 @pytest.fixture
@@ -236,3 +236,47 @@ async def test_58_scopes_add_up_and_concurrent_runs_never_mix(flow):
 async def test_63_with_no_journal_named_runs_go_to_the_users_own_file():
     async with SagaFlow("shop") as flow:
         assert flow.engine.journal.driver.place == str(default_path()) and default_path().exists()
+
+
+async def test_a_sagas_own_key_parameter_is_its_key_however_it_is_passed(flow, shop, put):
+    @flow.saga
+    async def order(item: str, idempotency_key: str) -> str:
+        return await put(item)
+
+    assert [await order("a", "k"), await order("a", "k"), await order("a", idempotency_key="k")] == ["a"] * 3
+    assert shop.log == ["+a"]
+
+
+async def test_an_invented_key_is_no_part_of_an_idempotent_sagas_input(flow, shop, put):
+    @flow.saga(idempotent=True)
+    async def order(item: str, idempotency_key: str) -> str:
+        return await put(item)
+
+    for key in ("first", "invented"):
+        await flow.call("order", {"item": "a", "idempotency_key": key})
+    assert shop.log == ["+a"]
+
+
+async def test_a_key_that_could_never_apply_is_refused(flow, shop):
+    @flow.saga
+    async def order() -> None:
+        await step("put", lambda: shop.put("a"), undo=shop.take, key="invoice 1")
+
+    assert "@flow.saga(key=" in (await failure(order())).message and shop.log == []
+    with pytest.raises(UsageError, match=r"@flow.saga\(key="):
+        flow.actions(shop, put={"undo": shop.take, "key": "item"})
+
+
+async def test_the_window_of_a_saga_starts_when_a_caller_is_told(flow, shop, put, clock):
+    @flow.saga
+    async def order() -> str:
+        return await put("a")
+
+    gate = shop.hold("a")
+    call = asyncio.ensure_future(flow.call("order"))
+    await shop.reached["a"].wait()
+    call.cancel()
+    gate.set()
+    await until(lambda: not flow.engine.driving)
+    clock.advance(days=1)
+    assert (await flow.call("order")).replayed and shop.log == ["+a"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from sagaflow_mcp import UsageError, current_step
+from sagaflow_mcp import Budget, Proposed, UsageError, current_step
 from tests.sagas.kit import failure, proposal, run_where, trail
 
 
@@ -115,3 +115,17 @@ async def test_an_argument_that_is_not_json_is_named_and_nothing_runs(flow):
         await seats.reserve("2B", note=object())
 
     assert "note: it cannot be stored" in str(await failure(odd())) and log == []
+
+
+async def test_an_amount_that_is_left_out_spends_its_default(make_flow):
+    class Till:
+        def pay(self, cents: int = 60) -> None: ...
+
+    async with make_flow(budgets=[Budget(limit=100, period=3600, sum_of="cents")]) as flow:
+        till = flow.actions(Till(), pay={"undo": None, "approve": False})
+
+        @flow.saga
+        async def pay_twice() -> list[bool]:
+            return [isinstance(await till.pay(), Proposed) for _ in range(2)]
+
+        assert await pay_twice() == [False, True]
