@@ -18,8 +18,9 @@ from sagaflow_mcp.engine.clock import Clock, ServerClock
 from sagaflow_mcp.engine.observing import Observer, logger
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.driver import AnyDriver, SharedDriver
-from sagaflow_mcp.journal.journal import Journal, acting_for
+from sagaflow_mcp.journal.journal import Journal
 from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.journal.writer import acting_for
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import DEFAULT_TENANT, Owner, Run, RunKind, Step, new_run_id

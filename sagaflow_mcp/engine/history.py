@@ -135,8 +135,7 @@ async def by_id(
     engine: Engine, query: Callable[[Sequence[str]], Query[list[Row]]], ids: Sequence[str]
 ) -> dict[str, Row]:
     """The rows that exist, in the order given."""
-    chunks = (ids[at : at + ROWS_PER_QUERY] for at in range(0, len(ids), ROWS_PER_QUERY))
-    found = {row.id: row for chunk in chunks for row in await engine.journal.read(query(chunk))}
+    found = {row.id: row for chunk in queries.in_chunks(query, ids) for row in await engine.journal.read(chunk)}
     return {row_id: found[row_id] for row_id in ids if row_id in found}
 
 

@@ -28,7 +28,7 @@ def drive(engine: Engine, run_id: str) -> asyncio.Task[Run | None]:
 
 async def drive_here(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool]) -> Run | None:
     """Drive a new run in the engine's task that opened it. `first` says whether it leaves anything to do."""
-    while (other := engine.driving.get(run_id)) is not None:  # it was stopped as soon as it could be seen
+    while (other := engine.driving.get(run_id)) and not other.done():  # it was stopped as soon as it could be seen
         await asyncio.wait([other])
     engine.driving[run_id] = cast("asyncio.Task[Run | None]", asyncio.current_task(engine.loop))
     return await _drive(engine, run_id, first)

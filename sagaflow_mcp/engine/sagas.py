@@ -1,7 +1,6 @@
 """Running a Python saga's body to its end, and recording that end."""
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 
 from sagaflow_mcp.engine import closing, current, effects, observing, takeover
@@ -11,6 +10,7 @@ from sagaflow_mcp.engine.durable import Drifted, DurableBody, Parked
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Run, Step
 
 # A changed body is tried again, less and less often, so that a run goes on once its code is restored.
@@ -129,6 +129,10 @@ async def resume(engine: Engine, run: Run) -> Run:
 async def recall(engine: Engine, run: Run) -> None:
     """Replay a durable body only as far as its record goes, to get back the undos in its closures."""
     if run.kind == "durable" and run.name in engine.actions:
-        with suppress(Exception):
+        try:
             body, work, _ = await _durable(engine, run, recalling=True)
             await asyncio.wait_for(body.play(work.arguments), engine.limits.wait)
+        except JournalError:  # it will be back, and the undo goes on then
+            raise
+        except Exception:
+            return

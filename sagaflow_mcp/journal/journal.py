@@ -7,7 +7,6 @@ from sagaflow_mcp.journal.listing import words_wanted
 from sagaflow_mcp.journal.queries import Query
 from sagaflow_mcp.journal.scanning import scan
 from sagaflow_mcp.journal.writer import Writer
-from sagaflow_mcp.journal.writer import acting_for as acting_for
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.search import Search

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from sagaflow_mcp import Limits, SagaFlow, SagaFlowError
+from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, step, wait_for_event
 from sagaflow_mcp.engine import decisions, runs
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from tests.faults.support import run_sql
@@ -213,3 +213,20 @@ async def test_a_run_whose_driver_was_cancelled_before_it_began_is_driven_again(
     cancelled.cancel()  # as when its event loop ends, and the flow is then used on another
     await asyncio.wait([cancelled])
     assert (await flow.call("saga_commit", {"run_id": run_id})).value["status"] == "completed"
+
+
+async def test_a_read_that_fails_for_a_moment_loses_no_undo_in_a_durable_sagas_closure(tmp_path, shop):
+    driver = Flaky(tmp_path / "journal.db")
+    flow = SagaFlow("shop", journal=driver)
+
+    @flow.saga(durable=True)
+    async def order(item: str) -> None:
+        await step("put", lambda: shop.put("a"), undo=lambda put: shop.take(put))
+        await wait_for_event("paid")
+
+    async with flow:
+        handle = await order.start(LARGE)
+        await parked(flow, handle.run_id)
+        driver.fails_to_read_a_blob = True
+        await flow.cancel(handle.run_id)
+        assert ((await failure(handle.result())).outcome, shop.log) == ("cancelled", ["+a", "-a"])
