@@ -100,7 +100,7 @@ class SagaFlow:
         expose: bool,
     ) -> FunctionTool:
         tool = self.guarded.build(function, kind, name)
-        declaring.configure(tool.action, tool.parameters, undo, options, self.engine.config.event_types)
+        declaring.configure(tool.action, tool.names, undo, options, self.engine.config.event_types)
         self.guarded.register(tool, expose=expose)
         return tool
 

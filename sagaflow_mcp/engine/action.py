@@ -16,7 +16,7 @@ class Arguments:
     values: dict[str, Any]  # validated, as the tool takes them
     data: dict[str, Any]  # the same as JSON, secrets included
     identity: dict[str, Any] | None = None  # what makes two calls identical, if not all of `data`
-    given: dict[str, Any] | None = None  # as sent, if validating `data` would change it
+    given: dict[str, Any] | None = None  # as sent, if validating `data` would not give `values` again
     secrets: set[str] = field(default_factory=set)
     snapshots: dict[str, bytes] | None = None  # files' bytes by hash, as `state` last read them
     request: Any = None  # whatever the way in wants to hand to the tool; None when no client is waiting

@@ -267,7 +267,7 @@ class Body:
         if outcome.fault is not None:
             hint = " An irreversible call gives Proposed here, not its result." if self.has_proposals else ""
             raise UsageError(f"{work.action.name} finished, but {outcome.fault}.{hint}")
-        if (data := results.dump(value, work.secrets)) == value:  # plain JSON becomes the declared type
+        if (data := results.dump(outcome.value, work.secrets)) == outcome.value:  # plain JSON becomes the declared type
             outcome.value = results.load(data)
             shaped = results.dump(outcome.value, work.secrets)
             if shaped != data and results.load(shaped) == outcome.value:

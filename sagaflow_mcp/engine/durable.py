@@ -150,8 +150,7 @@ class DurableBody(Body):
         if step is not None:
             if step.kind == "wait" or (step.kind == "read") != (action.kind == "read"):
                 self._drift(f"step {slot.name} is now of another kind")
-            recorded = await self.engine.value(step.detail.get("edited_from", step.args))
-            if not replay.same_arguments(recorded, work.arguments):
+            if not await replay.has_same_arguments(work, step):
                 self._drift(f"step {slot.name} now has other arguments")
             if "origin" in step.detail and not self._stop.done():
                 hooks.remember(self.engine, step, action)

@@ -29,7 +29,8 @@ class Intent:
         self.work, self.name, self.args = work, name, work.pack_arguments()
         self.detail: StepDetail = {}
         if (given := work.arguments.given) is not None:
-            self.detail["given"] = work.engine.vault.pack(given, work.action.secret_fields, work.secrets, True)
+            # All of it is sealed: it may hold what a model's dump is there to hide.
+            self.detail["given"] = work.engine.vault.pack(given, given.keys(), inline=True)
         self.resource: str | None = None
         self.why_approve: str | None = None
         self.preview: str | None = None

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
@@ -44,6 +44,8 @@ def to_json(value: Any, secrets: set[str]) -> Any:
         return {_BYTES: base64.b64encode(value).decode()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: to_json(getattr(value, field.name), secrets) for field in dataclasses.fields(value)}
+    if isinstance(value, Iterator):
+        raise TypeError("an iterator would be used up by storing it")
     return to_jsonable_python(value)
 
 
@@ -54,6 +56,20 @@ def revive(data: Any) -> Any:
             return base64.b64decode(data[_BYTES])
         return dict(data) if is_flat(data) else {key: revive(item) for key, item in data.items()}
     return [revive(item) for item in data] if isinstance(data, list) else data
+
+
+def has_iterators(core_schema: object) -> bool:
+    return "'generator'" in str(core_schema)
+
+
+def listed(value: Any) -> Any:
+    """pydantic gives an `Iterable` as an iterator, which recording it would use up."""
+    if isinstance(value, dict):
+        return {key: listed(item) for key, item in value.items()}
+    if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
+        fields = getattr(value, "__dict__", {})
+        fields.update(listed(fields))
+    return [listed(item) for item in value] if isinstance(value, list | Iterator) else value
 
 
 def hints(function: Callable[..., Any]) -> dict[str, Any]:
@@ -74,6 +90,7 @@ class TypedCodec(Codec):
     def __init__(self, annotation: Any = Any) -> None:
         self.annotation = annotation
         self._adapter: TypeAdapter[Any] | None = None
+        self._has_iterators = False
 
     def dump(self, value: Any, secrets: set[str]) -> Any:
         return to_json(value, secrets)
@@ -89,4 +106,6 @@ class TypedCodec(Codec):
             except Exception:  # a type that pydantic cannot build is handed back as JSON
                 self.annotation = Any
                 return revive(data)
-        return self._adapter.validate_python(revive(data), strict=False, by_alias=True, by_name=True)
+            self._has_iterators = has_iterators(self._adapter.core_schema)
+        value = self._adapter.validate_python(revive(data), strict=False, by_alias=True, by_name=True)
+        return listed(value) if self._has_iterators else value

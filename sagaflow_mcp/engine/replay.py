@@ -2,16 +2,31 @@
 
 from typing import Any
 
-from sagaflow_mcp.engine.action import Action, Arguments
-from sagaflow_mcp.model.errors import Refused
+from sagaflow_mcp.engine.action import Action
+from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.model.errors import Refused, SagaFlowError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical
 
 
-def same_arguments(recorded: Any, arguments: Arguments) -> bool:
+async def has_same_arguments(work: Work, step: Step) -> bool:
+    """Whether the body asks for what it asked for when the step was recorded, before any person's edit."""
+    arguments, detail = work.arguments, step.detail
+    recorded = await work.engine.value(detail.get("edited_from", step.args))
+    if canonical(recorded) == canonical(arguments.data):
+        return True
     if arguments.identity is None:
-        return canonical(recorded) == canonical(arguments.data)
-    return _holds(recorded, arguments.identity)  # what a default invents differs each time
+        return False
+    # What a default invents differs each time, and an identity spells fields and numbers in its own way.
+    if _holds(recorded, arguments.identity):
+        return True
+    try:
+        earlier = work.action.parse(await work.engine.value(detail["given"]) if "given" in detail else recorded)
+    except SagaFlowError as error:
+        if error.code != "invalid_arguments":
+            raise
+        return False
+    return _holds(earlier.identity, arguments.identity)
 
 
 def _holds(whole: Any, part: Any) -> bool:

@@ -1,12 +1,9 @@
-"""A Python function as the engine runs it, with its arguments and result read as the SDK reads them."""
+"""A Python function as the engine runs it, with its extras and its result handled as the SDK does."""
 
 import copy
-import dataclasses
-import decimal
 import inspect
 import typing
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,119 +12,46 @@ from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.server.mcpserver.resolve import resolve_arguments
 from mcp.server.mcpserver.tools import Tool
 from mcp.types import CallToolResult, ContentBlock, InputRequiredResult, TextContent
-from pydantic import BaseModel, ValidationError
 
 from sagaflow_mcp.engine.action import Action, Arguments, Kind
 from sagaflow_mcp.engine.current import as_async
-from sagaflow_mcp.engine.jsonable import TypedCodec, hints, revive, to_json
-from sagaflow_mcp.model import masking
-from sagaflow_mcp.model.errors import NeedsInput, Refused, SagaFlowError, UsageError
-from sagaflow_mcp.model.values import SCALARS, clip, is_flat
+from sagaflow_mcp.engine.jsonable import TypedCodec, hints
+from sagaflow_mcp.model.errors import NeedsInput, Refused, UsageError
+from sagaflow_mcp.model.values import SCALARS
+from sagaflow_mcp.server.parameters import Parameters
+from sagaflow_mcp.server.parameters import invalid_arguments as invalid_arguments
 
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"
 _CONTENT = (CallToolResult, InputRequiredResult, Image, Audio, *typing.get_args(ContentBlock))
-_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
-_EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
 
 class ErrorResult(Exception):
     """The tool returned isError, which does not say whether anything changed."""
 
 
-def invalid_arguments(tool: str, error: ValidationError, secrets: typing.Iterable[str] = ()) -> SagaFlowError:
-    problems = [f"{'.'.join(map(str, one['loc'])) or 'arguments'}: {one['msg']}" for one in error.errors()[:10]]
-    said = clip(masking.mask_text("; ".join(problems), set(secrets)), 1500)
-    return SagaFlowError("invalid_arguments", f"{tool} did not run. {said}. Correct that and call again.")
-
-
 class FunctionTool:
     def __init__(self, tool: Tool, kind: Kind, idle_context: Callable[[], Context]) -> None:
         self.tool, self._idle_context = tool, idle_context
-        self._model = tool.fn_metadata.arg_model
-        self._fields = {field.alias or name: field for name, field in self._model.model_fields.items()}
-        self.parameters = list(tool._to_keywords(dict.fromkeys(self._fields)))
-        self.names = dict(zip(self.parameters, self._fields, strict=True))
-        self._has_aliases = list(self._model.model_fields) != list(self._fields)
-        self._may_be_json_text = [name for name, field in self._fields.items() if field.annotation is not str]
-        schema = repr(self._model.__pydantic_core_schema__)
-        self._identity_differs = "default_factory" in schema or "'decimal'" in schema
+        self.parameters = Parameters(tool, is_write=kind != "read", secret_fields=lambda: self.action.secret_fields)
+        self.names = self.parameters.names
         self._call = as_async(tool.fn)
         self._takes_extras = bool(tool.context_kwarg or tool.resolved_params)
         if kind != "read" and (inspect.isgeneratorfunction(tool.fn) or inspect.isasyncgenfunction(tool.fn)):
             raise UsageError(f"{tool.name} is a generator, so calling it would do nothing. Use return, not yield.")
-        if kind != "read" and (clash := {"saga_run_id", "saga_repeat_of"} & self._fields.keys()):
+        if kind != "read" and (clash := {"saga_run_id", "saga_repeat_of"} & set(self.names.values())):
             raise UsageError(f"{tool.name} has a parameter {clash.pop()}, which sagaflow adds itself. Rename it.")
         self.action = Action(
             name=tool.name,
             kind=kind,
             run=self._run,
-            parse=self.parse,
-            unquote=self._unquote,
+            parse=self.parameters.parse,
+            unquote=self.parameters.unquote,
             results=_Results(tool),
             also_refusal=self._is_refusal,
-            own_key="idempotency_key" in self._fields,
+            own_key="idempotency_key" in self.names.values(),
             namespace=getattr(tool.fn, "__globals__", {}),
         )
-
-    def _unquote(self, given: dict[str, Any]) -> dict[str, Any]:
-        has_text = str in map(type, map(given.get, self._may_be_json_text))
-        return self.tool.fn_metadata.pre_parse_json(given) if has_text else given
-
-    def parse(self, given: dict[str, Any]) -> Arguments:
-        # Dropping an argument in silence could turn "dry_run" misspelt into the real thing.
-        if self.action.kind != "read" and not given.keys() <= self._fields.keys():
-            unknown = clip(", ".join(sorted(given.keys() - self._fields.keys())), 200)
-            raise SagaFlowError(
-                "invalid_arguments",
-                f"{self.tool.name} did not run: it has no argument {unknown}. It takes: {', '.join(self._fields)}.",
-            )
-        secrets: set[str] = set()
-        validated = self._validate(given)
-        try:
-            data = dict(validated) if is_flat(validated) else to_json(validated, secrets)
-        except Exception as error:
-            raise SagaFlowError(
-                "invalid_arguments",
-                f"{self.tool.name} did not run: an argument is not JSON ({type(error).__name__}).",
-            ) from None
-        values = {one: validated[name] for one, name in self.names.items()} if self._has_aliases else validated
-        arguments = Arguments(values, data, secrets=secrets)
-        if self.action.kind == "read":
-            return arguments
-        if self._identity_differs:
-            chosen = {
-                name: value for name, value in validated.items() if name in given or not _invented(self._fields[name])
-            }
-            arguments.identity = to_json(_identity(chosen), secrets)
-        if data != given and not self._survives_storage(data):
-            arguments.given = to_json(given, secrets)
-        return arguments
-
-    def _validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        """As the SDK's `validate_arguments`, without looking the model's fields up again for each call."""
-        try:
-            model = self._model.__pydantic_validator__.validate_python(revive(given))
-            return dict(model.model_dump_one_level() if self._has_aliases else vars(model))
-        except ValidationError as error:
-            # Some clients send null for what they mean to leave out.
-            nulls = [one["loc"] for one in error.errors() if one["input"] is None and one["loc"]]
-            if nulls and (cleaned := _without(given, nulls)) != given:
-                with suppress(SagaFlowError):
-                    return self._validate(cleaned)
-            raise invalid_arguments(
-                self.tool.name, error, masking.find_secrets(given, self.action.secret_fields)
-            ) from None
-        except Exception as error:
-            message = f"{self.tool.name} did not run: checking its arguments raised {type(error).__name__}."
-            raise SagaFlowError("invalid_arguments", message) from None
-
-    def _survives_storage(self, data: dict[str, Any]) -> bool:
-        """A validator that converts (dollars to cents, say) must not be applied to its own output later."""
-        try:
-            return bool(to_json(self._validate(data), set()) == data)
-        except SagaFlowError:
-            return False
 
     async def injected(self, arguments: Arguments, context: Context) -> dict[str, Any] | InputRequiredResult:
         """What the tool takes besides its arguments: its Context, and whatever its resolvers give."""
@@ -182,42 +106,6 @@ def is_tool_refusal(action: Action, error: BaseException) -> bool:
         return False
     behind = error.__cause__ or error.__context__
     return behind is None or action.is_refusal(behind)
-
-
-def _invented(field: Any) -> bool:
-    return field.default_factory is not None and field.default_factory not in _EMPTY_FACTORIES
-
-
-def _identity(value: Any) -> Any:
-    """Without what would make a retry look new: an id or time that a default made up, or 1.50 for 1.5."""
-    if isinstance(value, decimal.Decimal):
-        return value.normalize(_EXACT)
-    if dataclasses.is_dataclass(value):
-        return {field.name: _identity(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        return {
-            name: _identity(item)
-            for name, item in value
-            if name in value.model_fields_set or name not in fields or not _invented(fields[name])
-        }
-    if isinstance(value, dict):
-        return {key: _identity(item) for key, item in value.items()}
-    return [_identity(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:
-    if not paths:
-        return value
-    if isinstance(value, list):
-        return [_without(item, [path[1:] for path in paths if path[:1] == (at,)]) for at, item in enumerate(value)]
-    if not isinstance(value, dict):
-        return value
-    return {
-        name: _without(item, [path[1:] for path in paths if path[:1] == (name,)])
-        for name, item in value.items()
-        if not (item is None and any(path[:1] == (name,) for path in paths))
-    }
 
 
 @cache

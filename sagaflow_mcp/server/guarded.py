@@ -151,7 +151,7 @@ class GuardedServer:
         is_read = tool.annotations is not None and tool.annotations.read_only_hint is True
         adopted = FunctionTool(tool, "read" if is_read else "irreversible", self._idle_context)
         if not is_read:
-            declaring.configure(adopted.action, adopted.parameters, None, {"approve": True})
+            declaring.configure(adopted.action, adopted.names, None, {"approve": True})
         self.register(adopted, expose=True)
         return adopted
 
