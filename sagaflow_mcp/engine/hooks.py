@@ -49,10 +49,10 @@ def action_of(engine: Engine, step: Step) -> Action | None:
     saga = engine.actions.get(origin.get("saga", ""))
     if saga is None or "hooks" not in origin:
         return None
-    from sagaflow_mcp.engine import declaring  # needs pydantic, which a process with sagas has loaded
+    from sagaflow_mcp.engine import ad_hoc  # needs pydantic, which a process with sagas has loaded
 
     found = {name: _follow(saga.namespace, path) for name, path in origin["hooks"].items()}
-    return declaring.recovered(step.tool, found, origin["options"]) if all(found.values()) else None
+    return ad_hoc.recovered(step.tool, found, origin["options"]) if all(found.values()) else None
 
 
 def path_to(function: Callable[..., Any], namespace: dict[str, Any]) -> str | None:

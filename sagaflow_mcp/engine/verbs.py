@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Unpack
 
-from sagaflow_mcp.engine import calls, current, declaring
+from sagaflow_mcp.engine import ad_hoc, calls, current, declaring
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.declaring import Function, StepOptions
@@ -54,7 +54,7 @@ def step(
     if inspect.isgeneratorfunction(run) or inspect.isasyncgenfunction(run):
         raise UsageError(f"step({name!r}) was given a generator, so calling it would do nothing.")
     event_types = body.engine.config.event_types
-    action = declaring.ad_hoc(
+    action = ad_hoc.declare(
         declaring.check_name(name, "step"),
         run,
         undo,
