@@ -32,6 +32,9 @@ class Codec:
     def load(self, data: Any) -> Any:
         return data
 
+    def require_alike(self, value: Any, rebuilt: Any) -> None:
+        """Raises if what `load` gave back for a value says something else than the value did."""
+
 
 Hook = Callable[[Arguments], Awaitable[T]]
 Announcement = tuple[str, Any]

@@ -127,6 +127,8 @@ async def finish(work: Work, outcome: Outcome) -> None:
         data = action.results.dump(outcome.value, work.secrets)
         outcome.result = work.pack(data)
         outcome.rebuilt = action.results.load(data)
+        if action.undo is not None and outcome.rebuilt is not outcome.value:
+            action.results.require_alike(outcome.value, outcome.rebuilt)
     except Exception as error:
         outcome.fault = detail["note"] = f"its result cannot be stored as declared ({work.describe(error)})"
         return

@@ -109,3 +109,21 @@ class TypedCodec(Codec):
             self._has_iterators = has_iterators(self._adapter.core_schema)
         value = self._adapter.validate_python(revive(data), strict=False, by_alias=True, by_name=True)
         return listed(value) if self._has_iterators else value
+
+    def require_alike(self, value: Any, rebuilt: Any) -> None:
+        if self._adapter is not None and (kind := _distorted(value, rebuilt)):
+            raise ValueError(
+                f"{kind.__name__} reads its own JSON back as another value, so its undo would get the wrong one. "
+                "Look for a serialization_alias, a validator that converts, or a field with init=False"
+            )
+
+
+def _distorted(value: Any, rebuilt: Any) -> type | None:
+    """The first model or dataclass in a value that was rebuilt with other contents."""
+    if type(value) is not type(rebuilt):  # plain JSON that its annotation has shaped
+        return None
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        return type(value) if canonical(to_json(value, set())) != canonical(to_json(rebuilt, set())) else None
+    if isinstance(value, dict):
+        value, rebuilt = list(value.values()), [rebuilt.get(key) for key in value]
+    return next(filter(None, map(_distorted, value, rebuilt)), None) if isinstance(value, list | tuple) else None

@@ -1,11 +1,12 @@
 """Values that do not come back from JSON as they went in: respelt, left out of a dump, or good for one reading."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from decimal import Decimal
 from uuid import uuid4
 
 import pytest
-from pydantic import BaseModel, Field, field_serializer
+from pydantic import BaseModel, Field, field_serializer, field_validator
 
 from sagaflow_mcp import wait_for_event
 from tests.sagas.kit import failure, parked, run_where
@@ -116,3 +117,46 @@ async def test_a_saga_can_return_an_iterable(flow):
         return iter("ab")
 
     assert list(await order()) == ["a", "b"]
+
+
+class Renamed(BaseModel):
+    cents: int = Field(0, serialization_alias="amountInCents")
+
+
+class Converted(BaseModel):
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def from_dollars(cls, dollars):
+        return dollars * 100
+
+
+@dataclass
+class Numbered:
+    cents: int
+    id: str = field(init=False, default_factory=lambda: uuid4().hex)
+
+
+@pytest.mark.parametrize("kind", [Renamed, Converted, Numbered])
+async def test_an_undo_never_runs_on_a_result_that_reads_back_as_another(flow, kind):
+    refunded = []
+
+    @flow.step(undo=refunded.append)
+    def charge() -> dict[str, list[kind]]:
+        return {"charges": [kind(cents=5)]}
+
+    answer = await flow.call("charge")
+    assert not answer.undoable and f"{kind.__name__} reads its own JSON back" in answer.message
+    assert (await flow.undo(answer.step_id))["undone"] == refunded == []
+
+
+async def test_plain_json_is_shaped_by_its_annotation_for_the_undo(flow):
+    refunded = []
+
+    @flow.step(undo=refunded.extend)
+    def charge() -> list[Converted]:
+        return [{"cents": Decimal(5)}]
+
+    await flow.undo((await flow.call("charge")).step_id)
+    assert [one.cents for one in refunded] == [500]
