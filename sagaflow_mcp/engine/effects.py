@@ -1,7 +1,7 @@
 """Carrying out a step whose intent is on disk, and recording what came of it."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import JournalError, NeedsInput, RefusedIfUnchanged
 from sagaflow_mcp.model.records import Attempt, Run, Step, StepDetail, StepStatus
 from sagaflow_mcp.model.settings import Retry
-from sagaflow_mcp.model.values import SCALARS, encode
+from sagaflow_mcp.model.values import encode
 
 _ATTEMPTS_KEPT = 50
 _ONCE_MORE = Retry(attempts=2, delay=0.05)
@@ -122,12 +122,12 @@ async def finish(work: Work, outcome: Outcome) -> None:
     if outcome.status != "completed":
         return
     try:
-        if type(outcome.value) not in SCALARS and isinstance(outcome.value, Iterator):
+        if hasattr(outcome.value, "__next__"):  # storing an iterator would use it up
             outcome.value = list(outcome.value)
         data = action.results.dump(outcome.value, work.secrets)
         outcome.result = work.pack(data)
         outcome.rebuilt = action.results.load(data)
-        if action.undo is not None and outcome.rebuilt is not outcome.value:
+        if action.undo is not None and data != outcome.value:
             action.results.require_alike(outcome.value, outcome.rebuilt)
     except Exception as error:
         outcome.fault = detail["note"] = f"its result cannot be stored as declared ({work.describe(error)})"
