@@ -156,7 +156,8 @@ class _Call:
             elif verdict == "settle" and step.id not in tried_to_settle and step.status == "unknown":
                 tried_to_settle.add(step.id)
                 self.acted_on = step
-                step = await settling.settle(engine, step, asked=True, patience=self.patience)
+                on_late = partial(self._answer_unrecorded, step)
+                step = await settling.settle(engine, step, asked=True, patience=self.patience, on_late=on_late)
                 self.acted_on = None if step.status == "failed" else step
                 if step.status == "completed":
                     claim.overlapped.add(step.id)

@@ -1,5 +1,7 @@
 """Finding out, after the fact, what became of a step whose outcome is unknown."""
 
+from collections.abc import Callable
+
 from sagaflow_mcp.engine import effects, hooks, intents
 from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.core import Engine, Patience
@@ -15,7 +17,14 @@ def can_settle(action: Action | None) -> bool:
     return action is not None and (action.check is not None or action.retry_safe or action.idempotent)
 
 
-async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: Patience | None = None) -> Step:
+async def settle(
+    engine: Engine,
+    step: Step,
+    *,
+    asked: bool = False,
+    patience: Patience | None = None,
+    on_late: Callable[[], None] | None = None,
+) -> Step:
     """The step after one try at settling it. `asked` means that a caller wants this very write now."""
     action = hooks.action_of(engine, step)
     if action is None or not step.is_write or not can_settle(action):
@@ -63,7 +72,7 @@ async def settle(engine: Engine, step: Step, *, asked: bool = False, patience: P
             proven = action.check_proves_state and outcome.status == "completed"
             outcome.after = now if proven or (untouched and outcome.status == "completed") else left
             await effects.finish(work, outcome)
-        return (await effects.record(work, step, outcome, turn))[0]
+        return (await effects.record(work, step, outcome, turn, on_late=on_late))[0]
 
 
 def _runs_again(work: Work, step: Step, run: Run, outcome: effects.Outcome, unmoved: bool) -> bool:

@@ -13,7 +13,7 @@ from sagaflow_mcp.model import views
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import STEP_STATUSES, Run
 from sagaflow_mcp.model.values import encode, excess, shorten
-from sagaflow_mcp.server.functions import invalid_arguments
+from sagaflow_mcp.server.parameters import invalid_arguments
 
 OnFailure = Literal["undo", "keep"]
 _ANSWER_CHARACTERS_MAX = 30_000

@@ -19,7 +19,6 @@ from sagaflow_mcp.engine.jsonable import TypedCodec, hints
 from sagaflow_mcp.model.errors import NeedsInput, Refused, UsageError
 from sagaflow_mcp.model.values import SCALARS
 from sagaflow_mcp.server.parameters import Parameters
-from sagaflow_mcp.server.parameters import invalid_arguments as invalid_arguments
 
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"

@@ -237,3 +237,23 @@ async def test_a_retry_that_ran_the_tool_again_never_says_that_nothing_ran(tmp_p
                 await flow.call("put", {"item": "a"})
         driver.away = False
         assert (await flow.call("put", {"item": "a"})).replayed and shop.log == ["+a"]
+
+
+async def test_a_retry_whose_outcome_cannot_be_written_is_still_answered(tmp_path, shop):
+    driver, tries = Breakable(tmp_path / "journal.db"), []
+    flow = SagaFlow("shop", journal=driver, limits=Limits(wait=0.5))
+
+    @flow.step(undo=shop.take, idempotent=True)
+    async def put(item: str) -> str:
+        tries.append(item)
+        if len(tries) == 1:
+            raise ConnectionError
+        driver.away = True
+        return await shop.put(item)
+
+    async with flow:
+        for said in ("may or may not", "not recorded yet"):
+            with pytest.raises(SagaFlowError, match=f"outcome_unknown.*{said}"):
+                await asyncio.wait_for(flow.call("put", {"item": "a"}), 10)
+        driver.away = False
+        assert (await flow.call("put", {"item": "a"})).replayed and shop.log == ["+a"]
