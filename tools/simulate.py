@@ -7,6 +7,7 @@ python tools/simulate.py --trace 4021       everything that happened under one s
 import argparse
 import sys
 import time
+import warnings
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -32,6 +33,7 @@ def main() -> int:
     parser.add_argument("--trace", type=int, metavar="SEED", help="print one history")
     parser.add_argument("--fail-fast", action="store_true", help="stop at the first broken promise")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # a simulated crash leaves those behind
     if options.trace is not None:
         return trace(options.trace)
     tally = Tally()

@@ -192,8 +192,6 @@ async def resolve(
             ended_at=tx.now,
             detail_json=encode(detail),
         )
-        if applied and tx.read(queries.last_write(step)) is None:
-            tx.note_write(step)
         closing.follow_outcome(tx, step)
         return step
 

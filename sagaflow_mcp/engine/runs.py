@@ -87,7 +87,7 @@ def _next_move(engine: Engine, run_id: str, tried: set[str], tx: Transaction) ->
 
 def _plan(engine: Engine, tx: Transaction, run: Run, tried: set[str]) -> tuple[str, Move] | float | None:
     """For a run that goes forward: its next move with a name for `tried`, or the time to look again."""
-    steps = [step for step in tx.read(queries.unsettled_steps_of(run.id)) if step.is_write]
+    steps = [step for step in tx.read(queries.next_in_line(run.id)) if step.is_write]
     if overdue := next((step for step in steps if proposals.is_overdue(step, tx.now)), None):
         proposals.expire(tx, overdue)
         return None

@@ -16,6 +16,7 @@ OF_RUN = "s.id > ? || '-' AND s.id < ? || '.'"
 # Saying this lets the database use the index that leaves completed steps out.
 WITH_STATUS = "s.status <> 'completed' AND s.status = ?"
 _IDS_PER_QUERY = 500
+_UNSETTLED = "s.status IN ('proposed', 'approved', 'started', 'unknown', 'undoing')"
 
 
 class Query(Generic[T]):
@@ -78,8 +79,14 @@ def steps_of(run_id: str) -> Query[list[Step]]:
 
 
 def unsettled_steps_of(run_id: str) -> Query[list[Step]]:
-    unsettled = "s.status IN ('proposed', 'approved', 'started', 'unknown', 'undoing')"
-    return Query(f"{STEP} WHERE {OF_RUN} AND {unsettled} ORDER BY s.seq", (run_id, run_id), all_steps)
+    return Query(f"{STEP} WHERE {OF_RUN} AND {_UNSETTLED} ORDER BY s.seq", (run_id, run_id), all_steps)
+
+
+def next_in_line(run_id: str) -> Query[list[Step]]:
+    """A run's unknown steps, and of its other unsettled ones the first of each status and kind."""
+    firsts = f"""SELECT min(s.run_id) || '-' || min(s.seq) FROM saga_step s WHERE {OF_RUN} AND {_UNSETTLED}
+                 GROUP BY s.kind, CASE s.status WHEN 'unknown' THEN s.id ELSE s.status END"""
+    return Query(f"{STEP} WHERE s.id IN ({firsts}) ORDER BY s.seq", (run_id, run_id), all_steps)
 
 
 def held_up_by(run_id: str) -> Query[Step | None]:
