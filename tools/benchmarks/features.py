@@ -206,7 +206,9 @@ async def webhook(rounds, scratch):
 
 async def on_temporal(rounds, scratch):
     async def together(shop, count):
-        return await shop.timed(lambda: asyncio.gather(*(shop.order(3) for _ in range(count))), 3 * count) / count
+        await asyncio.sleep(1)  # Temporal goes on working in this process after a run's result is in
+        batch = partial(shop.timed, lambda: asyncio.gather(*(shop.order(3) for _ in range(count))), 3 * count)
+        return await seconds_each(batch, max(1, 20 // count)) / count
 
     with servers.temporal() as server:
         built_in = Shop(scratch / "built-in.db")
