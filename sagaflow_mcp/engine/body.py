@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments
+from sagaflow_mcp.engine.captures import Captures
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
@@ -65,6 +66,10 @@ class Body:
         self._written_under: set[str] = set()  # the prefixes of nested sagas with a completed write
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._names: dict[str, int] = {}
+
+    @cached_property
+    def captures(self) -> Captures:
+        return Captures()
 
     def label(self, name: str) -> str:
         count = self._names[name] = self._names.get(name, 0) + 1

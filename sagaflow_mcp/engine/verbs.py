@@ -63,7 +63,9 @@ def step(
         returns=returns,
         event_types=event_types,
     )
-    return body.expect(name, body.step, action, Arguments({}, {}), prefix)
+    body.captures.check(action, run, undo)
+    take = functools.partial(body.step, action, Arguments({}, {}), prefix)
+    return body.expect(name, body.captures.follow, action, take)
 
 
 def _seconds(span: float | timedelta) -> float:
