@@ -4,12 +4,15 @@ import inspect
 import re
 import string
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from decimal import Decimal
+from types import GeneratorType
 from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
 from sagaflow_mcp.engine.current import as_async
+from sagaflow_mcp.engine.identity import Template, comparable, one_spelling
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, to_json
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import UsageError
@@ -68,7 +71,7 @@ def configure(
         known = ", ".join(sorted(StepOptions.__annotations__ if undo else WriteOptions.__annotations__))
         raise UsageError(f"{name} cannot take the option {min(unknown)}=. Its options are: {known}.")
     if undo is not None:
-        action.undo = _of_result(name, "undo", undo)
+        action.undo = _to_the_end(_of_result(name, "undo", undo))
     if not options:
         return action
     _check_kinds(name, options)
@@ -82,7 +85,7 @@ def configure(
     if resource := options.get("resource"):
         action.resource = _computed(name, "resource", resource, parameters)
     if key := options.get("key"):
-        action.key = _as_json(_computed(name, "key", key, parameters))
+        action.key = _as_json(_computed(name, "key", key, parameters), comparable)
     if approve := options.get("approve"):
         action.approve = _predicate(name, approve, parameters)
     if announce := options.get("announce"):
@@ -169,9 +172,9 @@ def _in_thread(hook: Function, pick: Callable[[Arguments], dict[str, Any]]) -> H
     return lambda arguments: call(**pick(arguments))
 
 
-def _as_json(hook: Hook[Any]) -> Hook[Any]:
+def _as_json(hook: Hook[Any], shape: Callable[[Any], Any] = lambda value: value) -> Hook[Any]:
     async def call(arguments: Arguments) -> Any:
-        return to_json(await hook(arguments), arguments.secrets)
+        return to_json(shape(await hook(arguments)), arguments.secrets)
 
     return call
 
@@ -184,7 +187,7 @@ def _computed(name: str, option: str, given: str | Function, parameters: Collect
     """A template such as "customer:{customer}", or a function of the arguments."""
     if not isinstance(given, str):
         pick = _picker(name, option, given, parameters)
-        return lambda arguments: _resolved(given(**pick(arguments)))
+        return lambda arguments: _resolved(given(**_spelt_alike(pick(arguments))))
     fields = [field for _, field, _, _ in string.Formatter().parse(given) if field is not None]
     names_argument = option == "key" and not fields and bool(parameters)
     for field in [given] if names_argument else fields:
@@ -195,7 +198,12 @@ def _computed(name: str, option: str, given: str | Function, parameters: Collect
         if given not in parameters:
             raise UsageError(f"key={given!r} of {name} would be the same for every call. Write it as {{{given}}}.")
         return lambda arguments: _resolved(arguments.values[given])
-    return lambda arguments: _resolved(given.format_map(_revealed(arguments)))
+    return lambda arguments: _resolved(Template().vformat(given, (), _revealed(arguments)))
+
+
+def _spelt_alike(values: dict[str, Any]) -> dict[str, Any]:
+    """A function may well make text of an amount."""
+    return {name: one_spelling(value) if isinstance(value, Decimal) else value for name, value in values.items()}
 
 
 def _revealed(arguments: Arguments) -> dict[str, Any]:
@@ -229,6 +237,17 @@ def _of_result(name: str, option: str, hook: Function, *, thread: bool = True) -
     # `lambda seat=seat: ...` binds a loop's variable, which the result must not replace.
     takes_result = first is not None and (first.default is first.empty or first.default is None)
     return call if takes_result else lambda result: call()
+
+
+def _to_the_end(undo: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[None]]:
+    """`lambda seats: [release(seat) for seat in seats]` has released nothing yet, if `release` is async."""
+
+    async def finished(result: Any) -> None:
+        left = await undo(result)
+        for one in left if isinstance(left, list | tuple | GeneratorType | map) else [left]:
+            await _resolved(one)
+
+    return finished
 
 
 def check_undo(name: str, function: Function, undo: Function, options: StepOptions) -> None:

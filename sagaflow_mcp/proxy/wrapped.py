@@ -74,7 +74,7 @@ class WrappedTool:
             check=self._check if has_state else None,
             check_proves_state=True,
             approve=self._approve,
-            resource=self._resource if rule.resource or (self._files and len(rule.path_arguments) == 1) else None,
+            resource=self._resource if rule.resource or self._files else None,
             key=_hook(rule.key),
             idempotent=rule.idempotent,
             undo_retry_safe=rule.undo_retry_safe,
@@ -111,11 +111,18 @@ class WrappedTool:
             await self._folders.guard(paths, with_contents=writing and not self.rule.makes_folder)
 
     async def _resource(self, arguments: Arguments) -> Any:
+        """It also makes calls identical that only spell their paths differently."""
+        paths: list[str] = []
+        if self._files is not None:
+            assert self._folders is not None
+            served, arguments.identity = await self._folders.served(), dict(arguments.values)
+            for name in self.rule.path_arguments:
+                if full := [self._folders.absolute(path, served) for path in named_paths(arguments.values, [name])]:
+                    arguments.identity[name] = full
+                    paths += full
         if self.rule.resource:
             return evaluate(self.rule.resource, {"args": arguments.values})
-        assert self._folders is not None
-        served, paths = await self._folders.served(), named_paths(arguments.values, self.rule.path_arguments)
-        return self._folders.absolute(paths[0], served) if len(paths) == 1 else None
+        return paths[0] if len(paths) == len(self.rule.path_arguments) == 1 else None
 
     async def _approve(self, arguments: Arguments) -> bool | str:
         await self.guard(arguments.values, writing=True)

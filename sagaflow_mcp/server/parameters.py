@@ -1,7 +1,5 @@
 """A function's arguments: validated as the SDK does it, and kept so that they can be compared and read again."""
 
-import dataclasses
-import decimal
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,13 +8,11 @@ from mcp.server.mcpserver.tools import Tool
 from pydantic import BaseModel, ValidationError
 
 from sagaflow_mcp.engine.action import Arguments
+from sagaflow_mcp.engine.identity import comparable, is_invented
 from sagaflow_mcp.engine.jsonable import has_iterators, listed, revive, to_json
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.values import clip, is_flat
-
-_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN, traps=[])
-_EMPTY_FACTORIES = (list, dict, set, tuple, frozenset)
 
 
 def invalid_arguments(tool: str, error: ValidationError, secrets: Iterable[str] = ()) -> SagaFlowError:
@@ -35,7 +31,7 @@ class Parameters:
         self._has_aliases = list(self._model.model_fields) != list(self._fields)
         self._may_be_json_text = [name for name, field in self._fields.items() if field.annotation is not str]
         schema = repr(self._model.__pydantic_core_schema__)
-        self._identity_differs = "default_factory" in schema or "'decimal'" in schema
+        self._identity_differs = any(sign in schema for sign in ("default_factory", "'decimal'", "'datetime'"))
         self._has_iterators = has_iterators(schema)
 
     def unquote(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -65,9 +61,9 @@ class Parameters:
             return arguments
         if self._identity_differs:
             chosen = {
-                name: value for name, value in validated.items() if name in given or not _invented(self._fields[name])
+                name: value for name, value in validated.items() if name in given or not is_invented(self._fields[name])
             }
-            arguments.identity = to_json(_identity(chosen), secrets)
+            arguments.identity = to_json(comparable(chosen), secrets)
         if data != given:
             self._keep_what_storage_loses(arguments, given, validated)
         return arguments
@@ -130,28 +126,6 @@ def _filled_in(sent: Any, data: Any) -> Any:
     if isinstance(sent, list) and isinstance(data, list) and len(sent) == len(data):
         return list(map(_filled_in, sent, data))
     return sent
-
-
-def _invented(field: Any) -> bool:
-    return field.default_factory is not None and field.default_factory not in _EMPTY_FACTORIES
-
-
-def _identity(value: Any) -> Any:
-    """Without what would make a retry look new: an id or time that a default made up, or 1.50 for 1.5."""
-    if isinstance(value, decimal.Decimal):
-        return value.normalize(_EXACT)
-    if dataclasses.is_dataclass(value):
-        return {field.name: _identity(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        return {
-            name: _identity(item)
-            for name, item in value
-            if name in value.model_fields_set or name not in fields or not _invented(fields[name])
-        }
-    if isinstance(value, dict):
-        return {key: _identity(item) for key, item in value.items()}
-    return [_identity(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _without(value: Any, paths: list[tuple[int | str, ...]]) -> Any:

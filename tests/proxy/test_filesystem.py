@@ -280,3 +280,10 @@ async def test_a_files_lines_are_not_shown_if_the_policy_calls_them_secret(wrap,
         view = (await agent.call("saga_show", id=step)).structured_content
         _, after = await file_states.comparable(agent.proxy.engine, view["before"], view["after"], view["arguments"])
     assert after[str(root / "new.txt")]["size"] == 13 and "private" not in str(after)
+
+
+async def test_an_edit_sent_again_under_another_spelling_of_its_path_is_made_once(wrap, root, server):
+    async with wrap(server) as agent:
+        for path in (str(root / "utf8.txt"), "utf8.txt", f"{root}/./utf8.txt"):
+            await agent.do("edit_file", path=path, edits=EDIT)
+    assert (root / "utf8.txt").read_text(encoding="utf-8") == "grüße yx ✓\n"

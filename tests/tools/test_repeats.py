@@ -2,6 +2,8 @@
 
 import asyncio
 import uuid
+from datetime import datetime
+from decimal import Decimal
 
 import pytest
 from mcp import MCPError
@@ -317,3 +319,17 @@ async def test_another_server_tenant_or_actor_is_not_identical(desk, open_desk, 
     await desk.charge()
     assert (await (await open_desk(**other)).charge()).outcome == "completed"
     assert provider.count("charge") == 2
+
+
+@pytest.mark.parametrize("key", [None, "amount", "{amount}:{at}", lambda amount, at: (f"{amount}", at)])
+async def test_the_spelling_of_an_amount_or_a_time_does_not_make_a_new_call(desk, key):
+    paid = []
+
+    @desk.flow.step(undo=paid.remove, **{"key": key} if key else {})
+    def pay(amount: Decimal, at: datetime) -> Decimal:
+        paid.append(amount)
+        return amount
+
+    for amount, at in ((50, "10:00:00Z"), ("50.0", "11:00:00+01:00"), ("50.00", "05:00:00-05:00"), (5, "10:00:00Z")):
+        assert not (await desk.call("pay", amount=amount, at=f"2027-01-01T{at}")).is_error
+    assert paid == [50, 5]
