@@ -9,7 +9,7 @@ from sagaflow_mcp.engine import closing, observing
 from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import State, Work
 from sagaflow_mcp.journal.transaction import Stale, StepChanges, Transaction
-from sagaflow_mcp.model import masking
+from sagaflow_mcp.model import masking, stored
 from sagaflow_mcp.model.errors import JournalError, NeedsInput, RefusedIfUnchanged
 from sagaflow_mcp.model.records import Attempt, Run, Step, StepDetail, StepStatus
 from sagaflow_mcp.model.settings import Retry
@@ -30,6 +30,7 @@ class Outcome:
     undoable: bool = False
     fault: str | None = None  # it happened, but its result or its announcement is not what was declared
     detail: StepDetail = field(default_factory=StepDetail)
+    args: str | None = None  # masked afresh, if only the result or `state` showed that they hold a secret
 
 
 async def perform(work: Work, step: Step, *, in_doubt: bool = False) -> Outcome:
@@ -67,6 +68,8 @@ async def perform(work: Work, step: Step, *, in_doubt: bool = False) -> Outcome:
     if action.state is not None and outcome.status != "failed":
         outcome.after = await work.try_state()
     await finish(work, outcome)
+    if len(work.secrets) > work.secrets_known:
+        outcome.args = work.pack_arguments()
     return outcome
 
 
@@ -164,6 +167,8 @@ def write_outcome(tx: Transaction, step: Step, outcome: Outcome, *, told: bool, 
 
 def _move(tx: Transaction, step: Step, outcome: Outcome, told: bool) -> Step:
     changes: StepChanges = {"owner": None, "ended_at": tx.now, "result": outcome.result, "undoable": +outcome.undoable}
+    if outcome.args is not None and outcome.args != step.args:
+        changes["args"] = outcome.args
     if told and outcome.status != "unknown":
         changes["told_at"] = tx.now
     if outcome.after is not None or step.state_after is not None:
@@ -177,7 +182,10 @@ def _move(tx: Transaction, step: Step, outcome: Outcome, told: bool) -> Step:
         if attempts:
             detail["attempts"] = attempts[-_ATTEMPTS_KEPT:]
         changes["detail_json"] = encode(detail)
-    return tx.move_step(step, outcome.status, **changes)
+    moved = tx.move_step(step, outcome.status, **changes)
+    if "args" in changes and (unmasked := stored.blob_of(step.args)) and step.args != step.state_before:
+        tx.drop_blob(unmasked, step.id)
+    return moved
 
 
 def record(

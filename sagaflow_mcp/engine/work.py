@@ -37,6 +37,7 @@ class Work:
         self.context = current.StepContext(arguments.values, tenant, actor, engine.context())
         self.secrets = arguments.secrets = Secrets.of(arguments.secrets)
         self._harmless = self.note_secrets(arguments.data)
+        self.secrets_known = len(self.secrets)  # when the arguments were recorded
         self.before: State | None = None
         self.cannot_undo: str | None = None
         self.on_overdue: Callable[[], None] | None = None
@@ -54,6 +55,7 @@ class Work:
         work.secrets |= await secrets_in(engine, step.args)
         work.secrets |= await secrets_in(engine, step.result)
         work.set_before(await work.stored_state(step.state_before))
+        work.secrets_known = len(work.secrets)
         return work
 
     def bind(self, step: Step) -> None:
@@ -91,7 +93,9 @@ class Work:
 
     def pack_arguments(self) -> str:
         text, data = self.unmasked_arguments, self.arguments.data
-        return self.pack(data) if text is None else self.engine.vault.fit(text, data)
+        text = self.pack(data) if text is None else self.engine.vault.fit(text, data)
+        self.secrets_known = len(self.secrets)
+        return text
 
     def hide(self, text: str, length: int = _ERROR_CHARACTERS_MAX) -> str:
         return storable(clip(masking.mask_text(text, self.secrets), length))

@@ -209,6 +209,11 @@ class Transaction:
     def use_blob(self, blob_hash: str, user_id: str) -> None:
         self.put("INSERT INTO saga_blob_use VALUES (?, ?) ON CONFLICT DO NOTHING", (blob_hash, user_id))
 
+    def drop_blob(self, blob_hash: str, user_id: str) -> None:
+        self.put("DELETE FROM saga_blob_use WHERE hash = ? AND user_id = ?", (blob_hash, user_id))
+        unused = "NOT EXISTS (SELECT 1 FROM saga_blob_use WHERE hash = ?)"
+        self.put(f"DELETE FROM saga_blob WHERE hash = ? AND {unused}", (blob_hash, blob_hash))
+
     def put_key(self, key: Key) -> None:
         self.put(_PUT_KEY, key)
 

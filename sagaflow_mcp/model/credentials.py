@@ -24,7 +24,9 @@ _LABEL = re.compile(
     r"(?:^|[_ .-])(?:(?:user)?names?|user|login|e?mail|host|port|region|arn|path|file|type|kind|scheme|method|scopes?"
     r"|length|count|policy|version|description|expires|expiry|at|(?:page|next|continuation|sync)[_ -]?token)$"
 )
-_HINTS = re.compile(r"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://")
+_HINTS = re.compile(
+    r"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://|[sr]k[_-]|gh[pousr]_|github_|xox|glpat"
+)
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _NAME_CHARACTERS = 64
 
@@ -37,6 +39,10 @@ _ASSIGNMENT = re.compile(
     r"""(?:"(?P<double>(?:[^"\\\n]|\\.)++)"|'(?P<single>[^'\n]++)'"""
     r"""|(?P<scheme>(?:bearer|basic|token)[ ])?(?P<bare>[^\s"'`&,;|<>(){}\[\]]++)(?P<called>[(\[{])?)""",
     re.IGNORECASE,
+)
+# Keys that Stripe, Anthropic, OpenAI, GitHub, Slack and GitLab issue say so by how they start.
+_ISSUED = re.compile(
+    r"(?<![A-Za-z0-9])(?:[sr]k_(?:live|test)_|sk-(?:ant|proj)-|gh[pousr]_|github_pat_|xox[abprs]-|glpat-)[A-Za-z0-9_-]{10,}+"
 )
 _NO_VALUE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$|(?i:none|null|true|false)|\*+")
 _QUOTED_WORDS_CHARACTERS_MAX = 128
@@ -65,6 +71,11 @@ def may_hold_secret(text: str) -> bool:
 def url_passwords(text: str) -> Iterator[Span]:
     if "://" in text:
         yield from ((match.start(1), match.end(1) - 1) for match in _URL_PASSWORD.finditer(text) if match[1] != "@")
+
+
+def issued(text: str) -> Iterator[Span]:
+    if "_" in text or "-" in text:
+        yield from (match.span() for match in _ISSUED.finditer(text))
 
 
 def assigned(text: str) -> Iterator[Span]:

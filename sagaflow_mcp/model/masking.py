@@ -29,7 +29,8 @@ def mask_text(text: str, known: Collection[str] = ()) -> str:
 
 def _hide(text: str, secrets: Secrets) -> str:
     cover = bytearray()
-    for start, end in chain(credentials.url_passwords(text), credentials.assigned(text), secrets.within(text)):
+    by_looks = (credentials.url_passwords(text), credentials.assigned(text), credentials.issued(text))
+    for start, end in chain(*by_looks, secrets.within(text)):
         cover = cover or bytearray(len(text))
         cover[start:end] = b"\1" * (end - start)
     if not cover:

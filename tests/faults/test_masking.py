@@ -53,6 +53,7 @@ def test_an_ordinary_field_is_shown(name):
         *("https://api.example/v1?api_key={}&page=2", "export GITHUB_TOKEN={}", "password = '{}'", "password: {}"),
         *('{{"Password": "{}"}}', '{{"secret":"a \\" {}"}}', "{{'token': '{}'}}", "Authorization: Bearer {}"),
         *("mysql --password {} shop", "deploy --access-token={}", "Server=db;Uid=app;Pwd={};"),
+        *("STRIPE=sk_live_{}", "use ghp_{} for this", "sk-ant-api03-{}"),
     ],
 )
 def test_a_credential_in_text_is_masked(text):

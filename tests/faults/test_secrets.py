@@ -348,3 +348,20 @@ async def test_42_files_are_owner_only_whatever_the_umask(tmp_path, made_empty):
         os.umask(umask)
     assert {"data", "journal.db", "journal.db-wal", "journal.db-shm", "journal.db.key"} < modes.keys()
     assert set(modes.values()) == {0}
+
+
+@pytest.mark.parametrize("padding", [0, 10_000])
+async def test_an_argument_that_only_the_result_shows_to_be_a_secret_is_masked_then(tmp_path, padding):
+    flow, undone = SagaFlow("desk", journal=tmp_path / "journal.db"), []
+
+    @flow.step(undo=lambda: undone.append(current_step().args["new"]))
+    def replace(new: str, rest: str) -> str:
+        return f"+DB_PASSWORD={new}"
+
+    async with flow:
+        step_id = (await flow.call("replace", {"new": SECRET, "rest": "x" * padding})).step_id
+        assert (await flow.history(SECRET))["steps"] == []
+        await flow.undo(step_id)
+    with closing(sqlite3.connect(tmp_path / "journal.db")) as journal:
+        rows = [journal.execute(f"SELECT * FROM {table}").fetchall() for table in ("saga_step", "saga_blob")]
+    assert (MARK in repr(rows), undone) == (False, [SECRET])
