@@ -231,6 +231,8 @@ async def resolve(
     run = await engine.run(step.run_id)
     if run.is_open:
         await (_carry_out if run.goes_forward else _report_unwinding)(engine, run.id, force)
+    elif run.status == "failed" and step.status == "completed" and step.undoable:
+        say(f"Its run has closed, so it stands. To take it back: sagaflow-mcp undo {step.id}", "yellow")
 
 
 async def cancel(engine: Engine, given: str, force: bool) -> None:

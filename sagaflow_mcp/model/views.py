@@ -7,7 +7,7 @@ from typing import Any
 
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import receipt_of
-from sagaflow_mcp.model.records import Run, Step
+from sagaflow_mcp.model.records import Run, Standing, Step
 from sagaflow_mcp.model.repeats import veto
 from sagaflow_mcp.model.values import clip, readable, shorten, timestamp
 
@@ -138,7 +138,19 @@ def run_view(run: Run, steps: Sequence[Step], children: Sequence[Run]) -> dict[s
         "failed_step": detail.get("failed_step"),
         "input": head and stored.excerpt(head.args),
         "output": head and stored.excerpt(head.result),
-        "standing": detail["report"]["standing"] if "report" in detail else None,
+        "standing": _still_standing(detail["report"]["standing"], steps) if "report" in detail else None,
         "steps": [{**listed(step), "name": step.name} for step in steps if step is not head],
     }
     return {name: value for name, value in view.items() if value is not None}
+
+
+def _still_standing(reported: Sequence[Standing], steps: Sequence[Step]) -> list[Standing]:
+    """A report is of the moment when its run closed. A person may have resolved or undone a step since."""
+    gone = {step.id for step in steps if not step.stands}
+    settled = {step.id for step in steps if step.status == "completed" and "resolved" in step.detail}
+    why = "a person found that it is in place after its run had closed. Undo it, or keep it"
+    return [
+        Standing(step_id=one["step_id"], reason=why) if one["step_id"] in settled else one
+        for one in reported
+        if one["step_id"] not in gone
+    ]

@@ -17,7 +17,7 @@ _STOP_WORDS = frozenset(
     re.findall(
         r"\w+",
         """a about after all an and any anything are at be been before by can did do does done for from had
-        happen happened happens has have how i in is it its me my of on or our please regarding s show so
+        happen happened happens has have how i in is it its made make me my of on or our please regarding s show so
         tell that the their them there these they this those to us was we were what when where which who why
         with you your today earlier just now recently lately far yet already""",
     )

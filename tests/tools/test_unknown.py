@@ -228,3 +228,14 @@ async def test_cancelling_an_undo_does_not_stop_it(desk, provider):
     gate.opened.set()
     await desk.reaches(first.id, "undone")
     assert provider.count("refund") == 2
+
+
+async def test_a_closed_run_shows_what_stands_now(desk, provider):
+    run_id = await desk.begin()
+    provider.lose_reply("charge")
+    lost = await desk.charge(saga_run_id=run_id)
+    await desk.flow.resolve(lost.id, applied=True, by="reviewer", result={"number": 1, "invoice": 1, "cents": 100})
+    [standing] = (await desk.show(run_id))["standing"]
+    assert "Undo it, or keep it" in standing["reason"]
+    await desk.undo(lost.id)
+    assert (await desk.show(run_id))["standing"] == []
