@@ -92,7 +92,8 @@ def _plan(engine: Engine, tx: Transaction, run: Run, tried: set[str]) -> tuple[s
         proposals.expire(tx, overdue)
         return None
     if run.kind == "durable":
-        due = run.wake_at is not None and run.wake_at <= tx.now
+        # One that is ours already was taken by a commit that then reported a fault, and has lost its time.
+        due = run.owner is not None or (run.wake_at is not None and run.wake_at <= tx.now)
         return ("resume", partial(sagas.resume, engine, run)) if due else run.wake_at
     wake_times = [step.detail["proposal"]["expires_at"] for step in steps if step.status in PENDING]
     for step in (step for step in steps if step.status == "unknown"):

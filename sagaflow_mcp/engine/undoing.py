@@ -220,14 +220,15 @@ class Reversal:
             self.step = await engine.write(record if ran else decide, sync=sync, keep=ran)
         except JournalError:
             if status == "undoing":
-                engine.journal.write(lambda tx: _take_back(tx, step, self.run), sync=False, keep=True)
+                owner = engine.owner.id
+                engine.journal.write(lambda tx: _take_back(tx, step, self.run, owner), sync=False, keep=True)
             raise
 
 
-def _take_back(tx: Transaction, step: Step, run: Run) -> None:
+def _take_back(tx: Transaction, step: Step, run: Run, owner: str) -> None:
     """A commit that reported a fault may still be on disk. The undo that it announced never ran."""
     latest = tx.step(step.id)
-    if latest.status == "undoing" and latest.detail["undo"]["run_id"] == run.id:
+    if latest.status == "undoing" and latest.owner == owner and latest.detail["undo"]["run_id"] == run.id:
         failed = tx.move_step(latest, "undo_failed", owner=None, detail_json=step.detail_json)
         tx.move_step(failed, step.status)
 

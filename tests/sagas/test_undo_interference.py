@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, step, wait_for_event
-from sagaflow_mcp.engine import decisions, runs
+from sagaflow_mcp import Limits, SagaFlow, SagaFlowError, sleep, step, wait_for_event
+from sagaflow_mcp.engine import decisions, runs, undoing
 from sagaflow_mcp.journal.sqlite import SqliteDriver
 from tests.faults.support import run_sql
 from tests.sagas.kit import failure, parked, run_where, until
@@ -230,3 +230,30 @@ async def test_a_read_that_fails_for_a_moment_loses_no_undo_in_a_durable_sagas_c
         driver.fails_to_read_a_blob = True
         await flow.cancel(handle.run_id)
         assert ((await failure(handle.result())).outcome, shop.log) == ("cancelled", ["+a", "-a"])
+
+
+async def test_a_durable_run_taken_by_a_commit_that_reported_a_fault_still_resumes(flow, put, shop, clock):
+    @flow.saga(durable=True)
+    async def order() -> None:
+        await sleep("a while", 60)
+        await put("a")
+
+    engine, run_id = flow.engine, (await order.start()).run_id
+    await run_where(flow, run_id, lambda run: run.owner is None and run.wake_at > clock.now())
+    await engine.journal.write(lambda tx: tx.update_run(tx.run(run_id), owner=engine.owner.id, wake_at=None))
+    clock.advance(61)
+    assert ((await runs.advance(engine, run_id)).status, shop.log) == ("completed", ["+a"])
+
+
+async def test_a_late_take_back_leaves_another_processs_undo_alone(flow, put):
+    done = await flow.engine.step((await flow.call("put", {"item": "a"})).step_id)
+    run = await flow.engine.run(done.run_id)
+
+    def claim_then_take_back(tx):
+        tx.move_step(done, "undoing", owner="another", detail_json=done.detail_with(undo={"run_id": run.id}))
+        undoing._take_back(tx, done, run, flow.engine.owner.id)
+        theirs = tx.step(done.id).status
+        undoing._take_back(tx, done, run, "another")
+        return theirs, tx.step(done.id).status
+
+    assert await flow.engine.journal.write(claim_then_take_back) == ("undoing", "completed")

@@ -86,7 +86,11 @@ _BY_FILE = {
         ("an undo in doubt is not repeated", "if step.undo_in_doubt and not (", "if False and not ("),
         ("only a safe undo is retried", "(action.undo_retry_safe or not in_doubt) and", "True and"),
         ("an undo's error is not a refusal", "refused, said = action.is_refusal(error),", "refused, said = True,"),
-        ("an undo takes back only its own claim", ' and latest.detail["undo"]["run_id"] == run.id', ""),
+        (
+            "an undo takes back only its own claim",
+            ' and latest.owner == owner and latest.detail["undo"]["run_id"] == run.id',
+            "",
+        ),
     ],
     "engine/turns.py": [
         ("processes take turns", "            await self._take(turn, patience)", "            pass"),
