@@ -136,7 +136,7 @@ class Api:
         body = await self._body(request, _Resolution)
         row = await history.find(self.engine, request.path_params["id"], who.tenant)
         # Of a failed undo, `applied` says that the step is undone, which a late answer about the step does not mean.
-        if body.status not in (None, row.status) or (row.status == "undo_failed" and body.result is not None):
+        if body.status not in (None, row.status):
             raise SagaFlowError("run_closed", f"step {row.id} is {row.status} now. Nothing was changed: look again.")
         step = await decisions.resolve(
             self.engine,

@@ -5,7 +5,7 @@ from typing import Any
 
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import Code, JournalError, Receipt, SagaError, SagaFlowError, receipt_of
-from sagaflow_mcp.model.records import PENDING, Report, Run, Standing, Step, step_id
+from sagaflow_mcp.model.records import PENDING, Report, Run, Step, report_of, step_id
 from sagaflow_mcp.model.repeats import veto
 from sagaflow_mcp.model.values import clip, readable, timestamp
 
@@ -128,10 +128,7 @@ def _aftermath(run: Run, report: Report | None) -> str:
 def saga_failed(run: Run, steps: list[Step], *, replayed: bool = False) -> SagaError:
     """A run that is still unwinding, or was closed with its work left standing, has only its rows to report."""
     head, names = steps[0], {step.id: step.name for step in steps}
-    report = run.detail.get("report") or Report(
-        undone=[step.id for step in reversed(steps) if step.is_write and step.status == "undone"],
-        standing=[Standing(step_id=step.id, reason=f"it is {step.status}") for step in reversed(steps) if step.stands],
-    )
+    report = run.detail.get("report") or report_of(steps[::-1], {})
     code: Code = "in_progress" if run.is_open else "outcome_unknown" if head.status == "unknown" else "refused"
     error = SagaError(
         code,

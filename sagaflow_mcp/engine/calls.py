@@ -229,7 +229,7 @@ class _Call:
         if step.status in PENDING:
             return answers.pending(step, run.kind, replayed=True)
         if step.kind == "saga":
-            raise await saga_error(engine, step, run, replayed=True)
+            raise await saga_error(engine, run.id, replayed=True)
         raise answers.unsuccessful(step, run, replayed=step.status == "failed")
 
     async def _start_saga(self, head: Step, run: Run) -> CallResult | tuple[Step, Run]:
@@ -264,7 +264,7 @@ class _Call:
                 answer.value = value
                 return self._answer(answer)
             await runs.finished(self.engine, run.id)
-            raise await saga_error(self.engine, head, run) from error
+            raise await saga_error(self.engine, run.id) from error
         except Exception as failure:
             self._answer(failure)
 
@@ -285,6 +285,6 @@ async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any
         return data, True
 
 
-async def saga_error(engine: Engine, head: Step, run: Run, *, replayed: bool = False) -> SagaFlowError:
-    run, steps = await engine.write(lambda tx: (tx.run(run.id), tx.read(queries.steps_of(head.run_id))), sync=False)
+async def saga_error(engine: Engine, run_id: str, *, replayed: bool = False) -> SagaFlowError:
+    run, steps = await engine.write(lambda tx: (tx.run(run_id), tx.read(queries.steps_of(run_id))), sync=False)
     return answers.saga_failed(run, steps, replayed=replayed)

@@ -150,7 +150,7 @@ def add(tx: Transaction, intent: Intent, run: Run, seq: int, why: str | None) ->
     if why:
         notice = {"run_id": run.id, "step_id": step.id, "tool": step.tool, "why": why}
         closing.add_event(tx, run, f"{step.id}:proposed", "saga.proposed", notice)
-    elif work.arguments.snapshots or engine.config.budgets:
+    else:
         accompany(tx, work, step)
     return step
 

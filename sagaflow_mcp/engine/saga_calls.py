@@ -55,9 +55,9 @@ class Handle(Generic[T]):
         run = await runs.finished(engine, self.run_id, seconds=float("inf") if timeout is None else timeout)
         if run.is_open:
             raise TimeoutError(f"run {run.id} is still running" + (f": {run.flag}" if run.flag else ""))
-        head = await engine.step(step_id(run.id, 0))
         if run.status != "completed":
-            raise await calls.saga_error(engine, head, run)
+            raise await calls.saga_error(engine, run.id)
+        head = await engine.step(step_id(run.id, 0))
         return cast(T, (await calls.stored_result(engine, engine.actions[run.name], head))[0])
 
 

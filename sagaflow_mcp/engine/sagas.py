@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any
 
-from sagaflow_mcp.engine import closing, current, effects, observing, takeover
+from sagaflow_mcp.engine import closing, current, effects, observing
 from sagaflow_mcp.engine.body import Body
 from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.durable import Drifted, DurableBody, Parked
+from sagaflow_mcp.engine.turns import wait_on
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
@@ -101,8 +102,7 @@ async def past_its_body(engine: Engine, run_id: str, patience: Patience) -> Run:
         run = await engine.run(run_id)
         if run.kind != "inline" or run.phase != "open" or run.owner is None or patience.left <= 0:
             return run
-        if run.owner == engine.owner.id or not await takeover.reap(engine, only=run.owner):
-            await engine.changed(run_id, patience.next_pause())
+        await wait_on(engine, run.owner, run_id, patience)
 
 
 async def _durable(engine: Engine, run: Run, *, recalling: bool) -> tuple[DurableBody, Work, Step]:

@@ -118,5 +118,10 @@ async def wait_out(engine: Engine, step: Step, patience: Patience) -> Step:
         holder = (await engine.run(step.run_id)).owner if step.kind == "saga" else step.owner
         if holder is None:
             return step
-        if holder == engine.owner.id or not await takeover.reap(engine, only=holder):
-            await engine.changed(step.id, patience.next_pause())
+        await wait_on(engine, holder, step.id, patience)
+
+
+async def wait_on(engine: Engine, holder: str, row_id: str, patience: Patience) -> None:
+    """One pause for the owner of a step or a run. If that owner is gone, its work is freed instead."""
+    if holder == engine.owner.id or not await takeover.reap(engine, only=holder):
+        await engine.changed(row_id, patience.next_pause())

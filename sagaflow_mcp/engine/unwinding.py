@@ -7,7 +7,7 @@ from sagaflow_mcp.engine.turns import wait_out
 from sagaflow_mcp.engine.undoing import Reversal, undo_step
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.records import IN_FLIGHT, Report, Run, RunStatus, Standing, Step
+from sagaflow_mcp.model.records import IN_FLIGHT, Report, Run, RunStatus, Standing, Step, report_of
 from sagaflow_mcp.model.values import encode
 
 
@@ -54,16 +54,12 @@ def _block(step: Step, blockers: dict[str | None, str]) -> None:
 
 
 def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
-    """The report is made from the rows, so that it cannot say more than they do."""
     if not run.is_open:
         return run
     rows = closing.steps_in_play(tx, run)
     steps = _latest_first(rows)
-    standing = [
-        Standing(step_id=step.id, reason=reasons.get(step.id, f"it is {step.status}")) for step in steps if step.stands
-    ]
-    report = Report(undone=[step.id for step in steps if step.status == "undone"], standing=standing)
-    detail = run.detail
+    report, detail = report_of(steps, reasons), run.detail
+    standing = report["standing"]
     status: RunStatus = "cancelled" if detail.get("cancelled") else "compensated"
     if run.kind == "undo":
         status = "completed"

@@ -1,9 +1,9 @@
 """Looking past a step, at what was written after it."""
 
 from sagaflow_mcp.journal.queries import Query, value
-from sagaflow_mcp.model.records import Step
+from sagaflow_mcp.model.records import PENDING, WITHOUT_EFFECT, Step
 
-_CHANGED_NOTHING = "('proposed', 'approved', 'rejected', 'expired', 'withdrawn', 'failed')"
+_CHANGED_NOTHING = ", ".join(f"'{status}'" for status in PENDING + WITHOUT_EFFECT if status != "undone")
 
 
 def later_step_that_reset(step: Step) -> Query[str | None]:
@@ -18,7 +18,9 @@ def later_step_that_reset(step: Step) -> Query[str | None]:
 
 def later_write(step: Step, *, in_flight: bool = False) -> Query[str | None]:
     """A write that began after this step, where it wrote, and that did or may have changed something."""
-    status = "s.status <> 'completed' AND s.status = 'started'" if in_flight else f"s.status NOT IN {_CHANGED_NOTHING}"
+    status = (
+        "s.status <> 'completed' AND s.status = 'started'" if in_flight else f"s.status NOT IN ({_CHANGED_NOTHING})"
+    )
     where, place = (" AND s.resource = ?", [step.resource]) if step.resource else ("", [])
     sql = f"""SELECT s.id FROM saga_step s WHERE {status} AND s.position > ? AND s.server = ? AND s.tenant = ?
               AND s.kind IN ('step', 'irreversible'){where} LIMIT 1"""

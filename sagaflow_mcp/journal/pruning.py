@@ -42,7 +42,6 @@ _WITHOUT_STEP = "(SELECT 1 FROM saga_step s WHERE s.id = saga_key.step_id) IS NU
 _SPENT_KEYS = f"""
     SELECT hash FROM saga_key WHERE hash > ? AND step_id < ? || '.' AND {_WITHOUT_STEP}
     ORDER BY hash LIMIT {_BATCH_ROWS}"""
-_UNUSED_BLOB = "DELETE FROM saga_blob WHERE hash = ? AND NOT EXISTS (SELECT 1 FROM saga_blob_use WHERE hash = ?)"
 
 
 class Pruned(NamedTuple):
@@ -80,8 +79,7 @@ async def prune(journal: Journal, before: float) -> Pruned:
         _delete(tx, "saga_run", "id", list(going))
         for user_id in (*going, *steps.values()):
             for blob_hash in blobs.get(user_id, ()):
-                tx.put("DELETE FROM saga_blob_use WHERE hash = ? AND user_id = ?", (blob_hash, user_id))
-                tx.put(_UNUSED_BLOB, (blob_hash, blob_hash))
+                tx.drop_blob(blob_hash, user_id)
         return Pruned(len(going), len(steps))
 
     runs, steps, last = 0, 0, ""

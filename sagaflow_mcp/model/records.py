@@ -1,5 +1,6 @@
 """The journal's rows, and the status changes that each may make."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, Unpack, get_args
 
 from sagaflow_mcp.model.values import decode, encode
@@ -278,6 +279,18 @@ class Turn(NamedTuple):
     ticket: str
     tenant: str
     holder: str
+
+
+def report_of(steps: Sequence[Step], reasons: Mapping[str, str]) -> Report:
+    """It is made from the rows, so that it cannot say more than they do."""
+    return Report(
+        undone=[step.id for step in steps if step.is_write and step.status == "undone"],
+        standing=[
+            Standing(step_id=step.id, reason=reasons.get(step.id, f"it is {step.status}"))
+            for step in steps
+            if step.stands
+        ],
+    )
 
 
 def new_run_id(now: float, random_bits: int) -> str:

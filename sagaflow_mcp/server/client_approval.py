@@ -153,7 +153,7 @@ class ClientApproval:
             return answers.done(step, value, has_value=has_value, replayed=replayed)
         if step.kind == "saga":
             if not run.goes_forward:
-                raise await calls.saga_error(engine, step, run, replayed=replayed)
+                raise await calls.saga_error(engine, run.id, replayed=replayed)
             waiting = [one.id for one in await self._proposals(step)]
             return answers.saga_waiting(step, waiting, value, replayed=replayed)
         if step.status in PENDING:
