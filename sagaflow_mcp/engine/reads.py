@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from sagaflow_mcp.engine.core import Engine
-from sagaflow_mcp.engine.work import Work
+from sagaflow_mcp.engine.work import Work, harmless_json
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import JournalError
@@ -39,7 +39,7 @@ def note(
 ) -> None:
     if len(engine.unsaved_reads) >= _UNSAVED_READS_MAX:  # the journal is away, and reads go on without it
         return
-    args = work.unmasked_arguments if work else None
+    args = work.unmasked_arguments if work else harmless_json(data)
     if args is None:
         fields, known = (work.action.secret_fields, work.secrets) if work else ((), ())
         args = encode(data := masking.find_and_mask(data, fields, known)[0])

@@ -65,8 +65,8 @@ class Work:
         context.approved = step.detail_json is not None and "decision" in step.detail
 
     def note_secrets(self, data: Any) -> str | None:
-        """Returns the value's JSON if nothing in it even looks like a secret."""
-        if not self.action.secret_fields and not masking.may_hold_secret(text := encode(data)):
+        """Returns its `harmless_json`, unless the tool has secret fields."""
+        if not self.action.secret_fields and (text := harmless_json(data)):
             return text
         self.secrets.update(masking.find_secrets(data, self.action.secret_fields))
         return None
@@ -203,6 +203,11 @@ class Work:
         why = self.describe(error)
         cause = why if self.action.is_refusal(error) else f"its `{hook}` hook failed ({why})"
         return SagaFlowError("refused", f"{self.action.name} did not run: {cause}. Nothing was changed.")
+
+
+def harmless_json(data: Any) -> str | None:
+    """A value's JSON, if nothing in it even looks like a secret."""
+    return None if masking.may_hold_secret(text := encode(data)) else text
 
 
 async def secrets_in(engine: Engine, text: str | None) -> set[str]:

@@ -24,8 +24,10 @@ _LABEL = re.compile(
     r"(?:^|[_ .-])(?:(?:user)?names?|user|login|e?mail|host|port|region|arn|path|file|type|kind|scheme|method|scopes?"
     r"|length|count|policy|version|description|expires|expiry|at|(?:page|next|continuation|sync)[_ -]?token)$"
 )
+# Keys that Stripe, Anthropic, OpenAI, GitHub, Slack and GitLab issue say so by how they start.
+_ISSUERS = r"[sr]k_(?:live|test)_|sk-(?:ant|proj)-|gh[pousr]_|github_pat_|xox[abprs]-|glpat-"
 _HINTS = re.compile(
-    r"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://|[sr]k[_-]|gh[pousr]_|github_|xox|glpat"
+    rf"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://|{_ISSUERS}"
 )
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _NAME_CHARACTERS = 64
@@ -40,10 +42,7 @@ _ASSIGNMENT = re.compile(
     r"""|(?P<scheme>(?:bearer|basic|token)[ ])?(?P<bare>[^\s"'`&,;|<>(){}\[\]]++)(?P<called>[(\[{])?)""",
     re.IGNORECASE,
 )
-# Keys that Stripe, Anthropic, OpenAI, GitHub, Slack and GitLab issue say so by how they start.
-_ISSUED = re.compile(
-    r"(?<![A-Za-z0-9])(?:[sr]k_(?:live|test)_|sk-(?:ant|proj)-|gh[pousr]_|github_pat_|xox[abprs]-|glpat-)[A-Za-z0-9_-]{10,}+"
-)
+_ISSUED = re.compile(rf"(?<![A-Za-z0-9])(?:{_ISSUERS})[A-Za-z0-9_-]{{10,}}+")
 _NO_VALUE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$|(?i:none|null|true|false)|\*+")
 _QUOTED_WORDS_CHARACTERS_MAX = 128
 
