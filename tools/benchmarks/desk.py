@@ -1,4 +1,4 @@
-"""The same two tools, on a bare SDK server or guarded. Run as: desk.py bare|JOURNAL [PORT]"""
+"""The same two tools, on a bare SDK server or guarded. Run as: desk.py bare|floor:FILE|JOURNAL [PORT]"""
 
 import sys
 
@@ -21,9 +21,29 @@ async def refund(receipt: int) -> None:
     charges.pop()
 
 
-if sys.argv[1] == "bare":
+def between_commits(path):
+    """The floor under a guarded write: one synced row before the effect and one synced update after it."""
+    import sqlite3  # here, so that the bare server's start does not pay for it
+
+    db = sqlite3.connect(path, isolation_level=None)
+    db.executescript(
+        """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+        CREATE TABLE step (invoice INTEGER, cents INTEGER, note TEXT, result INTEGER);"""
+    )
+
+    async def recorded(invoice: int, cents: int, note: str = "") -> int:
+        row = db.execute("INSERT INTO step VALUES (?, ?, ?, NULL)", (invoice, cents, note)).lastrowid
+        result = await charge(invoice, cents, note)
+        db.execute("UPDATE step SET result = ? WHERE rowid = ?", (result, row))
+        return result
+
+    return recorded
+
+
+kind, _, floor_file = sys.argv[1].partition(":")
+if kind in ("bare", "floor"):
     server = MCPServer("desk", log_level="WARNING")
-    server.add_tool(charge)
+    server.add_tool(between_commits(floor_file) if floor_file else charge, name="charge")
     server.add_tool(count, annotations=ToolAnnotations(read_only_hint=True))
 else:
     from sagaflow_mcp import SagaFlow

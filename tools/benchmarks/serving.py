@@ -56,10 +56,18 @@ async def reads(client):
 
 async def measure(rounds, scratch):
     for name, connect in (("stdio", over_stdio), ("HTTP", over_http)):
-        async with connect("bare") as bare, connect(scratch / f"{name}.db") as ours:
-            for what, calls in (("write", writes), ("read", reads)):
-                times = await interleaved(4 * rounds, ours=partial(calls, ours), bare=partial(calls, bare))
-                compare(f"A {what} over {name}", times["ours"], times["bare"], "bare")
+        async with (
+            connect("bare") as bare,
+            connect(scratch / f"{name}.db") as ours,
+            connect(f"floor:{scratch / name}-floor.db") as floor,
+        ):
+            times = await interleaved(
+                4 * rounds, ours=partial(writes, ours), bare=partial(writes, bare), floor=partial(writes, floor)
+            )
+            compare(f"A write over {name}", times["ours"], times["bare"], "bare")
+            compare("  its floor: two commits of bare sqlite3", times["floor"], times["bare"], "bare")
+            times = await interleaved(4 * rounds, ours=partial(reads, ours), bare=partial(reads, bare))
+            compare(f"A read over {name}", times["ours"], times["bare"], "bare")
 
 
 def run(options):
