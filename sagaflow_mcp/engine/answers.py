@@ -1,5 +1,6 @@
 """What a caller is told about a write: the result, or words that say what stands and what to do next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,7 +126,7 @@ def _aftermath(run: Run, report: Report | None) -> str:
     )
 
 
-def saga_failed(run: Run, steps: list[Step], *, replayed: bool = False) -> SagaError:
+def saga_failed(run: Run, steps: Sequence[Step], *, replayed: bool = False) -> SagaError:
     """A run that is still unwinding, or was closed with its work left standing, has only its rows to report."""
     head, names = steps[0], {step.id: step.name for step in steps}
     report = run.detail.get("report") or report_of(steps[::-1], {})

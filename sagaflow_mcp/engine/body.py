@@ -19,6 +19,7 @@ from sagaflow_mcp.model.errors import Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Origin, Run, Step
 
 T = TypeVar("T")
+Rest = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Body:
         self.announcing: list[Step] = []
         self.nested_announcements: list[Announcement] = []
         self.secrets: set[str] = set()  # one set for the whole run: its steps hand secrets to each other
+        self.is_compared = True  # whether the repeat table may meet the saga's own call again
         self.has_proposals = False
         self.ended = False
         # Once set, the run cannot complete, whatever the body catches.
@@ -107,20 +109,19 @@ class Body:
         slot = self.next_slot(prefix + action.name)
         if prefix and action.kind != "read":
             self._nested_writes[slot.seq] = prefix
-        return self.carry(slot, self.take(slot, work))
+        return self.carry(self.take, slot, work)
 
-    def carry(self, slot: Slot, work: Coroutine[Any, Any, None]) -> asyncio.Future[Any]:
+    def carry(self, take: Callable[[Slot, T], Awaitable[None]], slot: Slot, what: T) -> asyncio.Future[Any]:
         """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
-        self._tasks[slot.seq] = self.engine.spawn(self._guarded(slot, work))
+        self._tasks[slot.seq] = self.engine.spawn(self._guarded(take, slot, what))
         return slot.reply
 
-    async def _guarded(self, slot: Slot, work: Coroutine[Any, Any, None]) -> None:
+    async def _guarded(self, take: Callable[[Slot, T], Awaitable[None]], slot: Slot, what: T) -> None:
         try:
-            await work
+            await take(slot, what)
         except Exception as error:
             self.fail(slot, error, fatal=True)
-        finally:
-            del self._tasks[slot.seq]
+        self.engine.forget(self._tasks.pop(slot.seq))
 
     def answer(self, slot: Slot, value: Any) -> None:
         self.going.pop(slot.seq, None)
@@ -158,13 +159,14 @@ class Body:
             if action.resource or action.approve:
                 await intent.ask_hooks()
             if (place := action.turn_for(intent.resource)) is None:
-                step, outcome = await self._carry_out(slot, intent, None)
+                rest = await self._carry_out(slot, intent, None)
             else:
                 holder = f"step {slot.name} of run {self.run.id}"
                 async with TakeTurn(self.engine, place, self.run.tenant, holder) as turn:
                     await work.take_before()
-                    step, outcome = await self._carry_out(slot, intent, turn)
-            await (self.proposed(slot, work, step) if outcome is None else self.deliver(slot, work, step, outcome))
+                    rest = await self._carry_out(slot, intent, turn)
+            if rest is not None:
+                await rest()
         except SagaFlowError as error:
             if error.code != "refused":
                 raise
@@ -173,10 +175,8 @@ class Body:
     async def refused_by_hook(self, slot: Slot, work: Work, error: Refused) -> None:
         self.fail(slot, error, fatal=False)
 
-    async def _carry_out(
-        self, slot: Slot, intent: intents.Intent, turn: TakeTurn | None
-    ) -> tuple[Step, effects.Outcome | None]:
-        """Record the step, run it, and record its outcome. A proposal has none yet."""
+    async def _carry_out(self, slot: Slot, intent: intents.Intent, turn: TakeTurn | None) -> Rest | None:
+        """Record the step, run it, and record its outcome. Returns what is left to do once its turn is over."""
         engine, work, action = self.engine, intent.work, intent.work.action
         registered = engine.actions.get(action.name) is action
         if not registered:
@@ -186,24 +186,17 @@ class Body:
         if not registered:
             hooks.remember(engine, step, action)
         if step.status == "proposed":
-            return step, None
+            return partial(self.proposed, slot, work, step)
         work.bind(step)
         if action.timeout is not None:
             late = SagaFlowError("outcome_unknown", f"{slot.name} is past its timeout.", step)
             work.on_overdue = partial(self.fail, slot, late, fatal=True)
         outcome = await effects.perform(work, step)
-        # On its way to the journal before the body goes on, and synced with the next intent or with the close.
-        write = partial(_write_outcome, step, outcome, turn)
+        if not registered and outcome.status == "completed" and not self.durable:
+            hooks.remember(engine, step, action, outcome.value, outcome.rebuilt)
         if turn is not None:
             turn.ended = True
-        is_plain = outcome.status == "completed" and not outcome.detail and not self.durable
-        if is_plain and engine.journal.send_ahead(write):
-            step = step._replace(status="completed")
-        else:
-            step = await self.record(write, sync=False)
-        if not registered and step.status == "completed" and not self.durable:
-            hooks.remember(engine, step, action, outcome.value, outcome.rebuilt)
-        return step, outcome
+        return self.deliver(slot, work, outcome, partial(_write_outcome, step, outcome, turn))
 
     def _add(self, slot: Slot, intent: intents.Intent, tx: Transaction) -> Step:
         self.require_forward(tx)
@@ -223,7 +216,23 @@ class Body:
         self.has_proposals = True
         self.answer(slot, Proposed(step.id, step.tool))
 
-    async def deliver(self, slot: Slot, work: Work, step: Step, outcome: effects.Outcome) -> None:
+    def deliver(
+        self, slot: Slot, work: Work, outcome: effects.Outcome, write: Callable[[Transaction], Step]
+    ) -> Rest | None:
+        """An outcome is written before the body goes on, and synced with the next intent or with the close."""
+        journal = self.engine.journal
+        if journal.shared and outcome.status == "completed" and not outcome.detail and journal.send_ahead(write):
+            self.answer(slot, outcome.value)
+        else:
+            then = partial(self._written, slot, outcome)
+            self.engine.write(write, sync=False, keep=True, on_late=self.on_journal_away, then=then)
+        return None
+
+    def _written(self, slot: Slot, outcome: effects.Outcome, writing: asyncio.Future[Step]) -> None:
+        try:
+            step = writing.result()
+        except Exception as error:
+            return self.fail(slot, error, fatal=True)
         if outcome.fault is not None:
             self.fail(slot, UsageError(f"{slot.name} happened, but {outcome.fault}."), fatal=True)
         elif step.status == "completed":
@@ -231,8 +240,8 @@ class Body:
                 self.announcing.append(step)
             self.answer(slot, outcome.value)
         else:
-            error = outcome.error or SagaFlowError("outcome_unknown", f"{slot.name} is {step.status}.", step)
-            self.fail(slot, error, fatal=step.status != "failed")
+            why = outcome.error or SagaFlowError("outcome_unknown", f"{slot.name} is {step.status}.", step)
+            self.fail(slot, why, fatal=step.status != "failed")
 
     async def wait(self, name: str, seconds: float | None, event: str | None) -> Any:
         verb = "sleep" if event is None else "wait_for_event"

@@ -16,10 +16,11 @@ from sagaflow_mcp.engine.turns import TakeTurn, wait_out
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model.errors import JournalError, NeedsInput, SagaFlowError, receipt_of
-from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Closed, Run, Step
 from sagaflow_mcp.model.values import excess
 
 _OPTION_CHARACTERS_MAX = 512
+_QUICK_UNDO_SECONDS = 0.05
 
 
 def parse(engine: Engine, action: Action, given: dict[str, Any], *, from_client: bool = False) -> Arguments:
@@ -89,6 +90,8 @@ class _Call:
         self.reply: asyncio.Future[CallResult] = work.engine.loop.create_future()
         self.patience = Patience(work.engine)
         self.acted_on: Step | None = None  # once this call may have had an effect
+        self.saga_raised: BaseException | None = None
+        self._following: asyncio.TimerHandle | None = None
 
     def _answer(self, answer: CallResult | BaseException) -> None:
         if self.reply.done():
@@ -105,7 +108,7 @@ class _Call:
     def _answer_unrecorded(self, step: Step) -> None:
         self._answer(answers.unrecorded(step))
 
-    async def serve(self) -> Run | None:
+    async def serve(self) -> Closed | None:
         """Answer the call. For an inline saga, this task goes on to drive its run."""
         try:
             answer = await self._decide_and_act()
@@ -116,7 +119,7 @@ class _Call:
             self._answer(error)
             return None
         if isinstance(answer, tuple):
-            return await runs.drive_here(self.engine, answer[1].id, self._play(*answer))
+            return await self._drive_saga(*answer)
         if answer is not None:
             self._answer(answer)
         return None
@@ -241,30 +244,55 @@ class _Call:
             return answers.saga_waiting(head, [], None, replayed=False)
         return head, run
 
+    async def _drive_saga(self, head: Step, run: Run) -> Closed | None:
+        try:
+            closed = await runs.drive_here(self.engine, run.id, self._play(head, run))
+            if closed is not None and closed.run.phase == "unwinding":
+                failure = answers.saga_failed(*closed)
+                failure.__cause__ = self.saga_raised
+                self._answer(failure)
+            return closed
+        finally:
+            if self._following is not None:
+                self._follow(run.id)
+
     async def _play(self, head: Step, run: Run) -> bool:
         body = Body(self.engine, run, self.work.action)
         body.on_journal_away = partial(self._answer_unrecorded, head)
+        body.is_compared = self.options.compare
         body.has_caller = lambda: not self.reply.done()
         try:
-            head, run, value, error = await sagas.play(body, self.work, head)
+            head, run, value, self.saga_raised = await sagas.play(body, self.work, head)
             if run.status == "completed":
                 self._answer(answers.done(head, value, has_value=True, replayed=False))
+            elif run.goes_forward and run.phase == "committed":
+                answer = await self._saga_so_far(head, replayed=False)
+                answer.value = value
+                self._answer(answer)
             else:
-                telling = self.engine.spawn(self._tell_of_saga(head, run, value, error))
-                telling.add_done_callback(lambda _: self.reply.cancel())  # if closing cut it short
+                self._following = self.engine.loop.call_later(_QUICK_UNDO_SECONDS, self._follow, run.id)
         except BaseException as failure:
             self._answer(failure)
             raise
         return run.is_open
 
-    async def _tell_of_saga(self, head: Step, run: Run, value: Any, error: BaseException | None) -> None:
+    def _follow(self, run_id: str) -> None:
+        """An undo that is slow, or is left to others, is followed by a task that can stop waiting for it."""
+        if self._following is not None:
+            self._following.cancel()
+            self._following = None
+        if self.reply.done():
+            return
         try:
-            if run.goes_forward and run.phase == "committed":
-                answer = await self._saga_so_far(head, replayed=False)
-                answer.value = value
-                return self._answer(answer)
-            await runs.finished(self.engine, run.id)
-            raise await saga_error(self.engine, run.id) from error
+            telling = self.engine.spawn(self._tell_of_saga(run_id))
+        except JournalError as fault:
+            return self._answer(fault)
+        telling.add_done_callback(lambda _: self.reply.cancel())  # if closing cut it short
+
+    async def _tell_of_saga(self, run_id: str) -> None:
+        try:
+            await runs.finished(self.engine, run_id)
+            raise await saga_error(self.engine, run_id) from self.saga_raised
         except Exception as failure:
             self._answer(failure)
 

@@ -120,18 +120,18 @@ def follow_outcome(tx: Transaction, step: Step) -> Run:
     return tx.update_run(run, touched_at=tx.now, wake_at=tx.now if due else run.wake_at)
 
 
-def refresh(tx: Transaction, run: Run, steps: Sequence[Step] | None = None) -> None:
-    """After a closed run's steps change: mirror them in a saga's own call, and drop a flag that is met."""
+def refresh(tx: Transaction, run: Run, steps: list[Step] | None = None) -> None:
+    """After a closed run's steps change: mirror them in a saga's own call, in `steps` too, and drop a met flag."""
     if run.is_open or (run.kind not in PYTHON_SAGAS and run.flag is None):
         return
     steps = steps or tx.read(queries.steps_of(run.id))
     if run.flag and not any(step.stands for step in steps):
         tx.update_run(run, flag=None)
     if run.kind in PYTHON_SAGAS:
-        _mirror(tx, run, steps[0], [step for step in steps if step.is_write])
+        steps[0] = _mirror(tx, run, steps[0], [step for step in steps if step.is_write])
 
 
-def _mirror(tx: Transaction, run: Run, head: Step, writes: Sequence[Step]) -> None:
+def _mirror(tx: Transaction, run: Run, head: Step, writes: Sequence[Step]) -> Step:
     """The repeat table sees only the saga's own call, so that row must say whether anything stands."""
     undos = [step.detail["undo"] for step in writes if step.status == "undone"]
     person = next((undo for undo in undos if undo.get("by")), None)
@@ -139,20 +139,21 @@ def _mirror(tx: Transaction, run: Run, head: Step, writes: Sequence[Step]) -> No
     status: StepStatus
     if any(step.stands for step in writes):
         if run.status == "completed" and not undos:
-            return
+            return head
         doubt = any(step.status == "unknown" or step.undo_in_doubt for step in writes)
         status, detail["undo"] = "unknown" if doubt else "undo_failed", {"reason": "some of its steps stand"}
     elif rejected := next((step for step in writes if step.status == "rejected"), None):
         status, detail["decision"] = "rejected", rejected.detail["decision"]
     elif run.status == "completed" or person:
         if not undos:
-            return
+            return head
         latest = person or undos[0]
         status, detail["undo"] = "undone", {"by": latest.get("by"), "at": latest["at"], "reason": None}
     else:
         status = "failed"
     if run.status != "completed":
         detail["error"] = run.detail.get("cause")
-    if status != head.status:
-        ended_at = head.ended_at or tx.now
-        tx.move_step(head, status, owner=None, ended_at=ended_at, told_at=None, detail_json=encode(detail))
+    if status == head.status:
+        return head
+    ended_at = head.ended_at or tx.now
+    return tx.move_step(head, status, owner=None, ended_at=ended_at, told_at=None, detail_json=encode(detail))

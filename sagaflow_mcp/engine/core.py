@@ -23,7 +23,7 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.journal.writer import acting_for
 from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
-from sagaflow_mcp.model.records import DEFAULT_TENANT, Owner, Run, RunKind, Step, new_run_id
+from sagaflow_mcp.model.records import DEFAULT_TENANT, Closed, Owner, Run, RunKind, Step, new_run_id
 from sagaflow_mcp.model.settings import Budget, Limits
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Engine:
         self.owner = Owner("", self.server, "", "", 0, 0.0)
         # By run, then step: what `hooks.remember` keeps of steps that are not registered tools.
         self.closures: dict[str, dict[str, tuple[Action, Any, Any]]] = {}
-        self.driving: dict[str, asyncio.Task[Run | None]] = {}
+        self.driving: dict[str, asyncio.Task[Closed | None]] = {}
         self.turn_locks: dict[str, tuple[asyncio.Lock, list[int]]] = {}
         self.unsaved_reads: list[Step] = []
         self.wake: Waker = _no_worker
@@ -196,7 +196,7 @@ class Engine:
             context.run(acting_for.set, self.owner.id)
         task = self.loop.create_task(work, context=context)
         self.tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._ended)
         return task
 
     def is_interruption(self, error: BaseException, *, cancellable: bool = False) -> bool:
@@ -211,7 +211,12 @@ class Engine:
             return False
         return cancellable or task not in self.tasks or self._keeper is None or self._keeper.cancelling() > 0
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def forget(self, task: asyncio.Task[Any]) -> None:
+        """For a task that is ending with nothing to report, which saves the event loop a callback."""
+        task.remove_done_callback(self._ended)
+        self.tasks.discard(task)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, SagaFlowError):
             logger.error("Background work failed", exc_info=error)
@@ -243,10 +248,11 @@ class Engine:
         sync: bool = True,
         keep: bool = False,
         on_late: Callable[[], None] | None = None,
+        then: Callable[[asyncio.Future[T]], None] | None = None,
     ) -> asyncio.Future[T]:
         """`Journal.write`, for a task of the engine that will wait for it. Alone, it has nobody to share with."""
         alone = len(self.tasks) <= _TASKS_OF_ONE_CALL
-        return self.journal.write(function, sync=sync, keep=keep, on_late=on_late, at_once=alone)
+        return self.journal.write(function, sync=sync, keep=keep, on_late=on_late, at_once=alone, then=then)
 
     def new_id(self) -> str:
         return new_run_id(self.clock.now(), self.config.chance.getrandbits(40))

@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from sagaflow_mcp.model.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     tenant: str | None = None
     actor: str | None = None
-    bindings: Mapping[str, Any] = field(default_factory=dict)
+    bindings: Mapping[str, Any] = MappingProxyType({})
 
     def within(self, tenant: str | None, actor: str | None, bindings: Mapping[str, Any]) -> "Scope":
         for what, name in (("tenant", tenant), ("actor", actor)):

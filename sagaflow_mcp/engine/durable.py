@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from sagaflow_mcp.engine import effects, hooks, intents, proposals, replay, settling
 from sagaflow_mcp.engine.action import Action, Arguments
-from sagaflow_mcp.engine.body import Body, Slot
+from sagaflow_mcp.engine.body import Body, Rest, Slot
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.jsonable import revive
 from sagaflow_mcp.engine.work import Work, secrets_in
@@ -227,8 +228,13 @@ class DurableBody(Body):
 
         await self._unpaused(slot, run_once_approved)
 
-    async def deliver(self, slot: Slot, work: Work, step: Step, outcome: effects.Outcome) -> None:
-        await self._hand_over(slot, work.action, step, outcome.error)
+    def deliver(self, slot: Slot, work: Work, outcome: effects.Outcome, write: Callable[[Transaction], Step]) -> Rest:
+        writing = self.record(write, sync=False)
+
+        async def hand_over() -> None:
+            await self._hand_over(slot, work.action, await writing, outcome.error)
+
+        return hand_over
 
     async def _hand_over(self, slot: Slot, action: Action | None, step: Step, cause: Exception | None) -> None:
         """Note when the body was given this answer, then give it: always as rebuilt from the journal."""
@@ -280,11 +286,11 @@ class DurableBody(Body):
     async def wait(self, name: str, seconds: float | None, event: str | None) -> Any:
         slot = self.next_slot(name)
         try:
-            return await self.carry(slot, self._wait(slot, seconds, event))
+            return await self.carry(partial(self._wait, seconds), slot, event)
         finally:
             self.going.pop(slot.seq, None)  # a wait that lost a race is not a step still going
 
-    async def _wait(self, slot: Slot, seconds: float | None, event: str | None) -> None:
+    async def _wait(self, seconds: float | None, slot: Slot, event: str | None) -> None:
         step, tool = self._recorded.get(slot.seq), "sleep" if event is None else "wait_for_event"
         if step is not None and (step.kind, step.tool) != ("wait", tool):
             self._drift(f"step {slot.name} is now of another kind")

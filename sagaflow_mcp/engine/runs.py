@@ -11,14 +11,14 @@ from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
-from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Run, Step, step_id
+from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Closed, Run, Step, step_id
 
 Move = Callable[[], Awaitable[object]]
 _LOOK_AGAIN_SECONDS = 0.5
 _SETTLE_PAUSE_SECONDS = 2.0
 
 
-def drive(engine: Engine, run_id: str) -> asyncio.Task[Run | None]:
+def drive(engine: Engine, run_id: str) -> asyncio.Task[Closed | None]:
     """The task that drives a run in this process."""
     task = engine.driving.get(run_id)
     if task is None or task.done():  # one that was cancelled before it began is still listed
@@ -26,15 +26,15 @@ def drive(engine: Engine, run_id: str) -> asyncio.Task[Run | None]:
     return task
 
 
-async def drive_here(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool]) -> Run | None:
+async def drive_here(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool]) -> Closed | None:
     """Drive a new run in the engine's task that opened it. `first` says whether it leaves anything to do."""
     while (other := engine.driving.get(run_id)) and not other.done():  # it was stopped as soon as it could be seen
         await asyncio.wait([other])
-    engine.driving[run_id] = cast("asyncio.Task[Run | None]", asyncio.current_task(engine.loop))
+    engine.driving[run_id] = cast("asyncio.Task[Closed | None]", asyncio.current_task(engine.loop))
     return await _drive(engine, run_id, first)
 
 
-async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None) -> Run | None:
+async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] | None) -> Closed | None:
     """Returns the run if one of its moves closed it."""
     try:
         if first is not None and not await first:
@@ -42,7 +42,7 @@ async def _drive(engine: Engine, run_id: str, first: Coroutine[Any, Any, bool] |
         tried: set[str] = set()
         while move := await engine.write(partial(_next_move, engine, run_id, tried), sync=False):
             tried.add(move[0])
-            if isinstance(moved := await move[1](), Run) and not moved.is_open:
+            if isinstance(moved := await move[1](), Closed):
                 return moved
         return None
     except Exception:
@@ -150,7 +150,7 @@ async def finished(engine: Engine, run_id: str, *, seconds: float | None = None)
         if (driver := engine.driving.get(run_id)) is not None:
             await asyncio.wait([driver], timeout=max(0.0, min(patience.left, engine.limits.wait)))
             if driver.done() and not driver.cancelled() and not driver.exception() and (closed := driver.result()):
-                return closed
+                return closed.run
         run = await engine.run(run_id)
         if not run.is_open:
             return run

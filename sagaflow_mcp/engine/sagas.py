@@ -12,7 +12,7 @@ from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import JournalError
-from sagaflow_mcp.model.records import Run, Step
+from sagaflow_mcp.model.records import Closed, Run, Step
 
 # A changed body is tried again, less and less often, so that a run goes on once its code is restored.
 _DRIFT_RETRY_SECONDS = (2.0, 600.0)
@@ -77,7 +77,7 @@ def _finish(tx: Transaction, body: Body, head: Step, outcome: effects.Outcome) -
         told_at=told_at,
         detail_json=detail,
     )
-    tx.note_write(head)
+    tx.note_write(head, by_id=body.is_compared)
     return head, closing.close(tx, run, "completed", [*sorted(body.announcing, key=lambda s: s.seq), head])
 
 
@@ -112,18 +112,19 @@ async def _durable(engine: Engine, run: Run, *, recalling: bool) -> tuple[Durabl
     return DurableBody(engine, run, saga, steps, recalling=recalling), work, steps[0]
 
 
-async def resume(engine: Engine, run: Run) -> Run:
+async def resume(engine: Engine, run: Run) -> Closed | None:
     try:
         body, work, head = await _durable(engine, run, recalling=False)
     except Exception as error:
         if getattr(error, "code", None) != "invalid_arguments":
             raise
         drifted = Drifted("its input no longer fits")
-        return await engine.journal.write(lambda tx: _put_away(tx, engine, run.id, drifted))
+        await engine.journal.write(lambda tx: _put_away(tx, engine, run.id, drifted))
+        return None
     run = (await play(body, work, head))[1]
     if run.is_open and run.owner is None:
         engine.closures.pop(run.id, None)
-    return run
+    return None if run.is_open else Closed(run)
 
 
 async def recall(engine: Engine, run: Run) -> None:

@@ -216,6 +216,10 @@ class Reversal:
                     raise
                 return move(tx, latest)
 
+        if ran and status == "undone":  # it shares the commit that comes next, which precedes any other hook
+            engine.journal.write(record, sync=False, keep=True)
+            self.step = step._replace(status=status)
+            return
         try:
             self.step = await engine.write(record if ran else decide, sync=sync, keep=ran)
         except JournalError:

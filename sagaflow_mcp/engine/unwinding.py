@@ -7,7 +7,7 @@ from sagaflow_mcp.engine.turns import wait_out
 from sagaflow_mcp.engine.undoing import Reversal, undo_step
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
-from sagaflow_mcp.model.records import IN_FLIGHT, Report, Run, RunStatus, Standing, Step, report_of
+from sagaflow_mcp.model.records import IN_FLIGHT, Closed, Report, Run, RunStatus, Standing, Step, report_of
 from sagaflow_mcp.model.values import encode
 
 
@@ -20,7 +20,7 @@ def _latest_first(steps: list[Step]) -> list[Step]:
     return sorted((step for step in steps if step.is_write), key=lambda step: step.start_order, reverse=True)
 
 
-async def unwind(engine: Engine, run: Run, writes: list[Step]) -> Run | None:
+async def unwind(engine: Engine, run: Run, writes: list[Step]) -> Closed | None:
     """Undo the `writes` that a run covers, and return it closed. A preview returns nothing."""
     steps = [step for step in writes if step.stands]
     for run_id in {step.run_id for step in steps if "origin" in step.detail and not hooks.action_of(engine, step)}:
@@ -53,10 +53,10 @@ def _block(step: Step, blockers: dict[str | None, str]) -> None:
         blockers.setdefault(step.resource, step.id)
 
 
-def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
-    if not run.is_open:
-        return run
+def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Closed:
     rows = closing.steps_in_play(tx, run)
+    if not run.is_open:
+        return Closed(run, rows)
     steps = _latest_first(rows)
     report, detail = report_of(steps, reasons), run.detail
     standing = report["standing"]
@@ -72,7 +72,7 @@ def _close(tx: Transaction, run: Run, reasons: dict[str, str]) -> Run:
         closing.refresh(tx, other)
         if other.id in waiting or other.goes_forward:  # a committed saga stands still while a step is being undone
             closing.wake(tx, other)
-    return run
+    return Closed(run, rows)
 
 
 async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:

@@ -97,7 +97,7 @@ def by_name(function: Function, names: Mapping[str, str]) -> ByName:
     named_alike = all(names.get(name) == name for name in known)
 
     def convert(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = dict(zip(order, args, strict=False), **kwargs)
+        given = dict(zip(order, args), **kwargs)  # noqa: B905 (a keyword makes zip slow)
         if len(given) != len(args) + len(kwargs) or not known.issuperset(kwargs):
             signature.bind(*args, **kwargs)  # raises Python's own TypeError
         elif named_alike:

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Misjudged, SharedDriver
+from sagaflow_mcp.journal.driver import AnswerLost, AnyDriver, Busy, Driver, Misjudged, SharedDriver
 from sagaflow_mcp.journal.transaction import Transaction
 
 # Under this, a commit costs less than handing it to a thread would.
@@ -22,13 +22,24 @@ class Write:
     deadline: float
     on_late: Callable[[], None] | None
     owner: str
+    then: Callable[[asyncio.Future[Any]], None] | None = None
     result: Any = None
     error: Exception | None = None
 
+    def answer(self) -> None:
+        if (future := self.future).done():
+            return
+        if self.error is None:
+            future.set_result(self.result)
+        else:
+            future.set_exception(self.error)
+            future.exception()  # nobody may be waiting, and that is not worth a warning
+        if self.then is not None:
+            self.then(future)
+
     def fail(self, error: Exception) -> None:
-        if not self.future.done():
-            self.future.set_exception(error)
-            self.future.exception()  # nobody may be waiting, and that is not worth a warning
+        self.error = error
+        self.answer()
 
     def is_given_up(self, now: float) -> bool:
         """Past its deadline, a write that is kept says once that it is late, and any other is given up."""
@@ -42,6 +53,7 @@ class Committer:
     def __init__(self, driver: AnyDriver, now: Callable[[], float]) -> None:
         self._driver, self._now = driver, now
         self._shared = driver if isinstance(driver, SharedDriver) else None
+        self._local = cast(Driver, driver)  # what it is if it is not shared
         self._position = 0
         self._sync_seconds = 0.0
         self.commits = 0
@@ -55,13 +67,19 @@ class Committer:
 
     def attempt(self, batch: list[Write], sync: bool, wait: float, careful: bool = False) -> Transaction | Exception:
         """The committed transaction, or what stopped it. Each write then holds its own result or error."""
-        driver, shared, tx = self._driver, self._shared, None
+        driver, shared, sound, tx = self._driver, self._shared, batch, None
         try:
-            spoilt: list[Write] = []
-            while (tx := self._run(batch, spoilt, self._begin(sync, wait, careful))) is None:
+            while True:
+                if shared is not None:
+                    tx = shared.transaction(self._now(), self._position, sync=sync, careful=careful)
+                else:
+                    tx = Transaction(self._local.begin(sync=sync, wait=wait), self._now(), self._position)
+                if (spoilt := self._run(sound, tx)) is None:
+                    break
                 driver.rollback()
                 if shared is not None and not careful:
                     raise Misjudged
+                sound = [write for write in sound if write is not spoilt]
             started, self.is_with_disk = time.perf_counter(), shared is None
             driver.commit()
         except Exception as error:
@@ -85,25 +103,16 @@ class Committer:
                 self._sync_seconds += (took - self._sync_seconds) / 8
         return tx
 
-    def _begin(self, sync: bool, wait: float, careful: bool) -> Transaction:
-        if isinstance(self._driver, SharedDriver):
-            return self._driver.transaction(self._now(), self._position, sync=sync, careful=careful)
-        return Transaction(self._driver.begin(sync=sync, wait=wait), self._now(), self._position)
-
-    def _run(self, batch: list[Write], spoilt: list[Write], tx: Transaction) -> Transaction | None:
-        """None if a transaction failed half way: the others must run again without it."""
+    def _run(self, batch: list[Write], tx: Transaction) -> Write | None:
+        """The write that failed half way, if one did: the others must run again without it."""
         for write in batch:
-            if spoilt and write in spoilt:
-                continue
             writes, tx.acting_for = tx.writes, write.owner
             try:
                 write.result, write.error = write.function(tx), None
             except Exception as error:
                 if isinstance(error, Busy | Misjudged) or self._driver.fault(error):
-                    self._position = tx.position  # as after a commit that fails
                     raise
                 write.error = error
                 if tx.writes != writes:
-                    spoilt.append(write)
-                    return None
-        return tx
+                    return write
+        return None

@@ -27,7 +27,8 @@ _RUNS_AND_STEPS = f"""
     SELECT r.id, s.position, s.id, s.detail_json, s.kind <> 'read' AND
         (s.status NOT IN ('completed', {_WITHOUT_EFFECT}) OR s.ended_at >= ? OR s.told_at >= ?)
     FROM saga_run r LEFT JOIN saga_step s ON {_OF_RUN} WHERE r.id >= ? AND r.id <= ? AND {_OLD}"""
-_OPEN_UNDOS = Query(f"{queries.RUN} WHERE ended_at IS NULL AND kind = 'undo'", (), queries.all_runs)
+# `kind <> 'call'` lets SQLite use the index of open runs.
+_OPEN_UNDOS = Query(f"{queries.RUN} WHERE ended_at IS NULL AND kind <> 'call' AND kind = 'undo'", (), queries.all_runs)
 _FOLLOWS = """detail_json LIKE '%"follows"%'"""
 # One statement, so that no key is missed as it moves from one step to the next.
 _KEYS_THAT_MAY_HOLD = f"""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 from sagaflow_mcp.model.records import Event, Key, Owner, Run, Step, StepStatus, Target, Turn
@@ -156,6 +157,7 @@ def turn(name: str) -> Query[Turn | None]:
     return Query(f"SELECT {', '.join(Turn._fields)} FROM saga_turn WHERE name = ?", (name,), one(Turn._make))
 
 
+@cache
 def setting(name: str) -> Query[str | None]:
     return Query("SELECT value FROM saga_setting WHERE name = ?", (name,), value)
 
@@ -177,6 +179,7 @@ def targets() -> Query[list[Target]]:
     return Query(f"SELECT {', '.join(Target._fields)} FROM saga_target ORDER BY at DESC", (), many(Target._make))
 
 
+@cache
 def last_position() -> Query[int]:
     return Query("SELECT coalesce(max(position), 0) FROM saga_step", (), value)
 

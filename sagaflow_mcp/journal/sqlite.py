@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import aiosqlite
 
@@ -25,6 +25,8 @@ _WAL_BYTES_KEPT = 16 * 1024 * 1024
 # A commit writes a few small rows, each on a page of its own. Smaller pages still would slow large values.
 _PAGE_BYTES = 2048
 _WAL_PAGES = 4000
+# Without an adapter, sqlite3 raises and swallows an error for each null that it binds. This one gives None again.
+sqlite3.register_adapter(type(None), {None: None}.get)
 _ADVICE: dict[int, str] = {
     sqlite3.SQLITE_FULL: "cannot be written: the disk is full. Free some space",
     sqlite3.SQLITE_READONLY: "is read-only. Give this user write access to the file and its folder",
@@ -97,6 +99,7 @@ class SqliteDriver:
         self._prefix = prefix or schema.DEFAULT_PREFIX
         self._rename = schema.renamer(self._prefix)
         self._writer: sqlite3.Connection | None = None
+        self._execute: Callable[..., sqlite3.Cursor] = self._closed
         self._reader: asyncio.Future[aiosqlite.Connection] | None = None
         self._syncing: bool | None = None
         self._file: os.stat_result | None = None
@@ -127,7 +130,7 @@ class SqliteDriver:
         except BaseException:
             writer.close()
             raise
-        self._writer, self._syncing, self._only_readable = writer, None, False
+        self._writer, self._execute, self._syncing, self._only_readable = writer, writer.cursor().execute, None, False
 
     def _uri(self, options: str) -> str:
         """With a mode, SQLite does not make an empty file in place of one that has gone."""
@@ -158,6 +161,7 @@ class SqliteDriver:
         writer.execute(f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}").fetchall()
         writer.execute("PRAGMA synchronous = FULL")
         writer.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
+        writer.execute("PRAGMA secure_delete = ON").fetchall()  # what is pruned or masked later leaves the file
         writer.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES_KEPT}").fetchall()
         if version == len(scripts):
             return
@@ -197,28 +201,28 @@ class SqliteDriver:
             with suppress(sqlite3.Error):
                 await (await reader).close()
         if self.path is not None and self._writer is not None:
-            writer, self._writer = self._writer, None
+            writer, self._writer, self._execute = self._writer, None, self._closed
             writer.close()
 
-    def _connection(self) -> sqlite3.Connection:
-        if self._writer is None:
-            raise JournalError(f"the journal at {self.place} is closed.")
-        return self._writer
+    def _closed(self, *_: object) -> NoReturn:
+        raise JournalError(f"the journal at {self.place} is closed.")
 
     def begin(self, *, sync: bool, wait: float) -> Execute:
         if self._only_readable:
             self._connect(wait)
-        execute = self._connection().cursor().execute
         if sync:
             self._require_same_file()
+        _when_unlocked(self._lock, sync, wait)
+        return self._execute if self._prefix == schema.DEFAULT_PREFIX else self._execute_renamed
+
+    def _lock(self, sync: bool) -> None:
         if sync != self._syncing:
-            _when_unlocked(execute, "PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL", wait)
+            self._execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
             self._syncing = sync
-        _when_unlocked(execute, "BEGIN IMMEDIATE", wait)
-        return execute if self._prefix == schema.DEFAULT_PREFIX else self._execute_renamed
+        self._execute("BEGIN IMMEDIATE")
 
     def _execute_renamed(self, sql: str, params: Sequence[Any]) -> sqlite3.Cursor:
-        return self._connection().execute(self._rename(sql), params)
+        return self._execute(self._rename(sql), params)
 
     def _require_same_file(self) -> None:
         """SQLite would go on writing to a deleted file, and nobody could ever read those records."""
@@ -230,7 +234,7 @@ class SqliteDriver:
             raise _Refusal(sqlite3.SQLITE_NOTFOUND, "it is not the file that was opened")
 
     def commit(self) -> None:
-        self._connection().execute("COMMIT")
+        self._execute("COMMIT")
 
     def rollback(self) -> None:
         if self._writer is not None:
@@ -240,7 +244,7 @@ class SqliteDriver:
     async def fetch(self, sql: str, params: Sequence[Any]) -> Rows:
         if self._only_readable:
             return await asyncio.to_thread(self._fetch_at_a_glance, sql, params)
-        writer = self._connection()
+        writer = self._writer or self._closed()
         if self.path is None:
             return writer.execute(self._rename(sql), params).fetchall()
         if self._reader is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 
 from sagaflow_mcp.journal import queries
@@ -75,9 +76,17 @@ def _replace_into(table: str, columns: Sequence[str], key_columns: int = 1) -> s
     return insert_into(table, columns, f"ON CONFLICT ({', '.join(columns[:key_columns])}) DO UPDATE SET {updates}")
 
 
+_GUARDED_UPDATE = {
+    Step: "UPDATE saga_step SET {} WHERE position = ? AND status = ? AND coalesce(owner, '') = ?",
+    Run: "UPDATE saga_run SET {} WHERE id = ? AND status = ? AND phase = ?",
+}
+
+
 @cache
-def _update(table: str, columns: tuple[str, ...], guard: str) -> str:
-    return f"UPDATE {table} SET {', '.join(f'{name} = ?' for name in columns)} WHERE {guard}"
+def _update(kind: type[Step | Run], *columns: str) -> tuple[str, Callable[[tuple[Any, ...]], tuple[Any, ...]]]:
+    """The statement, and what picks the updated row out of the old row followed by the new values."""
+    places = {name: at for at, name in enumerate(kind._fields + columns)}
+    return _GUARDED_UPDATE[kind].format(", ".join(f"{name} = ?" for name in columns)), itemgetter(*places.values())
 
 
 def _inserter(table: str, columns: Sequence[str], first_unset: str) -> Callable[[tuple[Any, ...]], Statement]:
@@ -87,8 +96,6 @@ def _inserter(table: str, columns: Sequence[str], first_unset: str) -> Callable[
     return lambda row: (leading, row[:cut]) if row[cut:] == nulls else (whole, row)
 
 
-_STEP_GUARD = "position = ? AND status = ? AND coalesce(owner, '') = ?"
-_RUN_GUARD = "id = ? AND status = ? AND phase = ?"
 _add_step = _inserter("saga_step", Step._fields, "began")
 _add_run = _inserter("saga_run", Run._fields, "wake_at")
 _ADD_EVENT = insert_into("saga_outbox", Event._fields, "ON CONFLICT DO NOTHING")
@@ -162,10 +169,11 @@ class Transaction:
         self.moved.append(run)
 
     def update_run(self, run: Run, **changes: Unpack[RunChanges]) -> Run:
-        sql = _update("saga_run", tuple(changes), _RUN_GUARD)
-        if not self._update_one(sql, (*changes.values(), run.id, run.status, run.phase)):
+        sql, pick = _update(Run, *changes)
+        params = (*changes.values(), run.id, run.status, run.phase)
+        if not self._update_one(sql, params):
             raise Stale(run.id)
-        updated = run._replace(**changes)
+        updated = Run._make(pick(run + params))
         if "status" in changes or "phase" in changes:
             self.moved.append(updated)
         return updated
@@ -178,7 +186,8 @@ class Transaction:
         if not step.position:
             step = Step._make((self.next_position(), *step[1:]))
         self.put(*_add_step(step))
-        self.keep_blobs(step.id, step.args, step.state_before)
+        if type(step.args) is Large or type(step.state_before) is Large:
+            self.keep_blobs(step.id, step.args, step.state_before)
         self.moved.append(step)
         return step
 
@@ -187,12 +196,13 @@ class Transaction:
         # A saga's own call only mirrors its steps, so it may go anywhere.
         if status != step.status and status not in records.NEXT[step.status] and step.kind != "saga":
             raise ValueError(f"step {step.id} cannot go from {step.status} to {status}")
-        sql = _update("saga_step", ("status", *changes), _STEP_GUARD)
-        values = changes.values()
-        if not self._update_one(sql, (status, *values, step.position, step.status, step.owner or "")):
+        sql, pick = _update(Step, "status", *changes)
+        params = (status, *changes.values(), step.position, step.status, step.owner or "")
+        if not self._update_one(sql, params):
             raise Stale(step.id)
-        self.keep_blobs(step.id, *values)
-        moved = step._replace(status=status, **changes)
+        if Large in map(type, params):
+            self.keep_blobs(step.id, *params)
+        moved = Step._make(pick(step + params))
         if status != step.status:
             self.moved.append(moved)
         return moved

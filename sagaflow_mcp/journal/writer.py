@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from sagaflow_mcp.journal.batches import Committer, Write
@@ -26,6 +27,7 @@ _COMPANY_WAIT_SECONDS = 0.001
 _WATCH_SECONDS = 0.5
 # After this many commits made at once, the next waits its turn, so that the event loop gets one too.
 _AT_ONCE_IN_A_ROW = 16
+_wants_sync = attrgetter("sync")
 
 
 class Writer:
@@ -95,6 +97,7 @@ class Writer:
         keep: bool = False,
         on_late: Callable[[], None] | None = None,
         at_once: bool = False,
+        then: Callable[[asyncio.Future[T]], None] | None = None,
     ) -> asyncio.Future[T]:
         """Run a transaction; it goes ahead even if the caller stops waiting.
 
@@ -102,12 +105,13 @@ class Writer:
         commit. With `keep` a storage fault does not fail it: it is tried until it is written, and
         `on_late` is called if that takes longer than a caller should wait.
         With `at_once` it does not wait a turn of the event loop for others to share its commit.
+        `then` gets the future as soon as it is done, a turn before a task would. It must not raise.
         """
         loop = self._loop
         if loop is None:
             raise JournalError(f"the journal at {self.driver.place} is closed.")
         future: asyncio.Future[T] = loop.create_future()
-        write = Write(function, future, sync, keep, loop.time() + self._wait, on_late, acting_for.get())
+        write = Write(function, future, sync, keep, loop.time() + self._wait, on_late, acting_for.get(), then)
         if self._boarding is not None and self._board(write):
             return future
         self._waiting.append(write)
@@ -116,9 +120,13 @@ class Writer:
             self._flushing = True
             self._flush()
         elif not self._flushing:
-            self._made_at_once, self._flushing = 0, True
-            loop.call_soon(self._flush)
+            self._flushing = True
+            loop.call_soon(self._flush_in_turn)
         return future
+
+    def _flush_in_turn(self) -> None:
+        self._made_at_once = 0
+        self._flush()
 
     def send_ahead(self, function: Callable[[Transaction], object]) -> bool:
         """Start a kept, unsynced write that nobody need wait for. False if that would gain nothing now.
@@ -158,7 +166,7 @@ class Writer:
         if not self._waiting:
             return
         batch, self._waiting = self._waiting, []
-        sync = any(write.sync for write in batch)
+        sync = any(map(_wants_sync, batch))
         if self.shared is None and (self._thread is None or not sync or self._committer.syncs_are_quick):
             outcome = self._committer.attempt(batch, sync, 0.0)
             if self._thread is None or not isinstance(outcome, Busy):
@@ -209,14 +217,11 @@ class Writer:
         if outcome.moved:
             self.on_moved(outcome.moved)
         for write in batch:
-            if write.error is not None:
-                write.fail(write.error)
-            elif not write.future.done():
-                write.future.set_result(write.result)
+            write.answer()
         batch.clear()  # the writer thread may keep its last batch, and with it whatever those transactions saw
         if self._waiting and self._loop is not None:
             self._flushing = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._flush_in_turn)
 
     def _look_up(self, loop: asyncio.AbstractEventLoop, batch: list[Write], tx: Transaction) -> None:
         """A commit whose answer was lost is never repeated, and nothing is written until its fate is known."""

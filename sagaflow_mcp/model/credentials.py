@@ -25,7 +25,8 @@ _LABEL = re.compile(
     r"|length|count|policy|version|description|expires|expiry|at|(?:page|next|continuation|sync)[_ -]?token)$"
 )
 # Keys that Stripe, Anthropic, OpenAI, GitHub, Slack and GitLab issue say so by how they start.
-_ISSUERS = r"[sr]k_(?:live|test)_|sk-(?:ant|proj)-|gh[pousr]_|github_pat_|xox[abprs]-|glpat-"
+# Each choice starts with a plain character, which lets `re` skip ahead.
+_ISSUERS = r"sk_(?:live|test)_|rk_(?:live|test)_|sk-(?:ant|proj)-|gh[pousr]_|github_pat_|xox[abprs]-|glpat-"
 _HINTS = re.compile(
     rf"pass|secret|token|credential|auth|cookie|cv[vc]|key|card|pwd|pin|otp|jwt|bearer|ssn|://|{_ISSUERS}"
 )

@@ -24,7 +24,7 @@ _NAMING_KEYS = ("name", "key", "Name", "Key")
 
 
 def mask_text(text: str, known: Collection[str] = ()) -> str:
-    return _hide(text, Secrets.of(known))
+    return _hide(text, Secrets.of(known)) if known or may_hold_secret(text) else text
 
 
 def _hide(text: str, secrets: Secrets) -> str:

@@ -223,6 +223,13 @@ class Run(NamedTuple):
         return self.status == "running" and self.phase != "unwinding"
 
 
+class Closed(NamedTuple):
+    """A run as the transaction that ended it left it, with its steps if it was unwound."""
+
+    run: Run
+    steps: Sequence[Step] = ()
+
+
 class Event(NamedTuple):
     """A row of the outbox. Its id is the same however often it is delivered."""
 

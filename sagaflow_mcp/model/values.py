@@ -4,6 +4,7 @@ import json
 from _json import encode_basestring_ascii, make_encoder
 from collections.abc import Callable
 from datetime import UTC, datetime
+from sys import getsizeof
 from typing import Any
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -52,6 +53,9 @@ def _whole_numbers(value: Any) -> Any:
 
 def excess(value: Any, *, max_bytes: int, max_depth: int) -> str | None:
     """Which limit the value breaks, if any. Stops at the first, and never recurses."""
+    # No scalar counts for three times its memory, so most arguments need no counting.
+    if type(value) is dict and is_flat(value) and 3 * sum(map(getsizeof, (*value, *value.values()))) < max_bytes:
+        return None
     size = 0
     level = [value]
     for _ in range(max_depth + 1):

@@ -23,7 +23,9 @@ CREATE TABLE saga_run (
     detail_json TEXT,
     CHECK ((status = 'running') = (ended_at IS NULL))
 ) WITHOUT ROWID;
-CREATE INDEX saga_run_open ON saga_run (server, wake_at) WHERE ended_at IS NULL;
+-- A single call has neither a time nor an owner unless it must wait, so most never touch this.
+CREATE INDEX saga_run_open ON saga_run (server, wake_at)
+    WHERE ended_at IS NULL AND (kind <> 'call' OR wake_at IS NOT NULL OR owner IS NOT NULL);
 CREATE INDEX saga_run_flagged ON saga_run (id) WHERE flag IS NOT NULL;
 CREATE INDEX saga_run_children ON saga_run (parent_id) WHERE parent_id IS NOT NULL;
 
