@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
@@ -16,6 +16,7 @@ from sagaflow_mcp.engine import (
     current,
     decisions,
     declaring,
+    handoffs,
     history,
     outbox,
     saga_calls,
@@ -111,6 +112,7 @@ class SagaFlow:
             declaring.check_undo(name or getattr(function, "__name__", "this tool"), function, undo, options)
         tool = self._tool(function, kind, name, undo, options, expose)
         guarded = verbs.guard(function, tool.action, verbs.by_name(function, tool.names))
+        vars(guarded)["is_def_write"] = kind != "read" and not inspect.iscoroutinefunction(function)
         vars(guarded)["is_irreversible"] = kind == "irreversible" and options["approve"] is True
         return cast(F, guarded)
 
@@ -214,7 +216,7 @@ class SagaFlow:
                 raise UsageError(f"durable= of {body.__name__} is True or False; idempotent= may also be a function.")
             options = {"key": key or (idempotent if callable(idempotent) else None), "announce": announce}
             tool = self._tool(body, "saga", name, None, {**options, "secrets": secrets}, expose)
-            tool.action.durable = durable
+            tool.action.durable, tool.action.vet = durable, cache(partial(handoffs.refuse, body))
             if idempotent is True and key is None:
                 tool.action.key = partial(declaring.key_of_input, tool.action)
             return Saga(self.engine, tool.action, body, verbs.by_name(body, tool.names))

@@ -78,6 +78,7 @@ class Action:
     own_key: bool = False  # it has a parameter named idempotency_key
 
     durable: bool = False
+    vet: Callable[[], None] = lambda: None  # raises if a saga's code must not run
     namespace: dict[str, Any] = field(default_factory=dict)  # a saga's globals, where its steps' hooks live
     origin: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # how to find it in such a namespace
 

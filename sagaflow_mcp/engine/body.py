@@ -255,6 +255,7 @@ class Body:
         inside = f"{self.label(prefix + saga.name)}/"
         token = current.frame.set(Place(self, inside))
         try:
+            saga.vet()
             work = self._work(saga, arguments)
             outcome = await self.outcome_of(work, await saga.run(arguments))
         except (Exception, asyncio.CancelledError) as error:
@@ -293,6 +294,7 @@ class Body:
         self.secrets = arguments.secrets
         token = current.frame.set(Place(self, ""))
         try:
+            self.saga.vet()
             value = await self.saga.run(arguments)
             await self._refuse_loose_steps()
             return value

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from pydantic import BaseModel
 
+from sagaflow_mcp.engine import unawaited
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.identity import Template, comparable, one_spelling
@@ -20,6 +21,7 @@ from sagaflow_mcp.model.settings import Retry
 
 Function = Callable[..., Any]
 EventTypes = Mapping[str, type[BaseModel]] | None
+_SEVERAL = (list, tuple, GeneratorType, map)
 _RESERVED_EVENTS = "saga."
 _RESERVED_NAMES = re.compile(r"saga_|undo:|compensate:|.*[/#]")
 
@@ -243,9 +245,10 @@ def _to_the_end(undo: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaita
     """`lambda seats: [release(seat) for seat in seats]` has released nothing yet, if `release` is async."""
 
     async def finished(result: Any) -> None:
-        left = await undo(result)
-        for one in left if isinstance(left, list | tuple | GeneratorType | map) else [left]:
-            await _resolved(one)
+        with unawaited.refused():
+            left = await undo(result)
+            for one in () if left is None else left if isinstance(left, _SEVERAL) else [left]:
+                await _resolved(one)
 
     return finished
 

@@ -1,27 +1,16 @@
-"""A wrapped file tool's states name files by hash. This gives back their bytes, and the lines that changed."""
+"""A wrapped file tool's states name files by hash. This gives back the lines that changed."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from sagaflow_mcp.engine.core import Engine
-from sagaflow_mcp.journal import queries
+from sagaflow_mcp.engine.snapshots import hash_of, pieces_of
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import SagaFlowError
 
-_PREFIX = "file-"
 _FILE_BYTES_MAX = 256 * 1024
 _FILES_MAX = 20
-
-
-def hash_of(engine: Engine, content: bytes) -> str:
-    return _PREFIX + engine.vault.hash_bytes(content)
-
-
-async def snapshot(engine: Engine, digest: str) -> bytes | None:
-    """The bytes that the journal keeps under a file's hash. It never gives out another kind of value."""
-    sealed = await engine.journal.read(queries.blob(digest)) if digest.startswith(_PREFIX) else None
-    return None if sealed is None else engine.vault.unseal(bytes(sealed))
 
 
 async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tuple[Any, Any]:
@@ -64,8 +53,8 @@ async def _text(engine: Engine, node: dict[str, Any], written: dict[str, str]) -
         return None
     if digest in written:
         return written[digest]
-    content = await snapshot(engine, digest)
+    pieces = await pieces_of(engine, digest)
     try:
-        return None if content is None else masking.mask_text(content.decode())
+        return None if pieces is None else masking.mask_text(b"".join(pieces).decode())
     except UnicodeDecodeError:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from sagaflow_mcp.engine import closing
+from sagaflow_mcp.engine import closing, snapshots
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
@@ -110,8 +110,8 @@ def _budget_key(work: Work, name: str, period: float) -> str:
 
 def accompany(tx: Transaction, work: Work, step: Step) -> None:
     """What is written with a step's start: the snapshots that its undo needs, and what it spends."""
-    for blob_hash, content in (work.arguments.snapshots or {}).items():
-        tx.add_blob(blob_hash, work.engine.vault.seal(content), step.id)
+    if work.arguments.snapshots:
+        snapshots.keep(tx, work.engine, work.arguments.snapshots, step.id)
     for budget in work.engine.config.budgets:
         cost = _cost(budget, work)
         if cost is not None and step.is_write:

@@ -9,11 +9,10 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any
 
+from sagaflow_mcp.engine import snapshots
 from sagaflow_mcp.engine.action import Arguments
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.current import current_step
-from sagaflow_mcp.engine.file_states import hash_of, snapshot
-from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.errors import CannotUndo, Refused
 from sagaflow_mcp.proxy import trees
 from sagaflow_mcp.proxy.folders import Folders, is_within, named_paths, parents, respelled
@@ -28,7 +27,7 @@ _CHANGED = "its files changed as the undo began, so nothing was touched"
 class FileUndo:
     def __init__(self, engine: Engine, folders: Folders, rule: Rule) -> None:
         self._engine, self._folders, self._rule = engine, folders, rule
-        self._host, self._hash = socket.gethostname(), partial(hash_of, engine)
+        self._host, self._hash = socket.gethostname(), partial(snapshots.hash_of, engine)
 
     def _resolve(self, arguments: dict[str, Any], served: list[str]) -> list[str]:
         return [self._folders.resolve(path, served) for path in named_paths(arguments, self._rule.path_arguments)]
@@ -118,9 +117,9 @@ class FileUndo:
             raise Refused("its paths no longer lead where they did")
         # Servers differ in where a relative path starts, and the client's roots can change at any moment.
         pinned = dict(arguments.data)
-        for name in self._rule.path_arguments if folders.takes_full_paths else ():
-            if paths := [respelled(folders.absolute(path, served)) for path in named_paths(values, [name])]:
-                pinned[name] = paths if isinstance(values[name], list) else paths[0]
+        if folders.takes_full_paths:
+            for name, paths in folders.in_full(values, self._rule.path_arguments, served).items():
+                pinned[name] = list(map(respelled, paths)) if isinstance(values[name], list) else respelled(paths[0])
         return pinned
 
     def happened(self, arguments: dict[str, Any], before: State, now: State) -> bool:
@@ -154,16 +153,11 @@ class FileUndo:
         contents = {}
         for path, node in wanted.items():
             if node is not None and node["kind"] == "file" and node != now.get(path):
-                if (content := await snapshot(engine, node["hash"])) is None:
+                if (pieces := await snapshots.pieces_of(engine, node["hash"])) is None:
                     raise Refused(f"the snapshot of {path} is no longer in the journal")
-                contents[node["hash"]] = content
-
-        def keep_overwritten(tx: Transaction) -> None:
-            for digest, content in reader.contents.items():
-                tx.add_blob(digest, engine.vault.seal(content), step.id)
-
+                contents[node["hash"]] = pieces
         if reader.contents:
-            await engine.journal.write(keep_overwritten)
+            await engine.journal.write(lambda tx: snapshots.keep(tx, engine, reader.contents, step.id))
 
         def put_back() -> None:
             # The journal may have kept it waiting, and a person may have saved a file meanwhile.

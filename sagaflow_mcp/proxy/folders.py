@@ -83,6 +83,11 @@ class Folders:
         candidates = [os.path.normpath(os.path.join(folder, path)) for folder in served or [self._cwd]]
         return next((one for one in candidates if any(is_within(one, folder) for folder in served)), candidates[0])
 
+    def in_full(self, arguments: dict[str, Any], names: Iterable[str], served: list[str]) -> dict[str, list[str]]:
+        """The absolute paths in each of these arguments that holds any."""
+        found = {name: named_paths(arguments, [name]) for name in names}
+        return {name: [self.absolute(path, served) for path in paths] for name, paths in found.items() if paths}
+
     def resolve(self, path: str, served: list[str]) -> str:
         """The file that a write would really change. Raises Refused if it is not the upstream's to change."""
         absolute = self.absolute(path, served)

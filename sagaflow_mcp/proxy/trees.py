@@ -107,7 +107,7 @@ def check_owner(path: str, node: Node) -> None:
             raise CannotUndo(f"{path} has an owner that could not be restored")
 
 
-def restore(wanted: Tree, now: Tree, contents: Mapping[str, bytes]) -> None:
+def restore(wanted: Tree, now: Tree, contents: Mapping[str, list[bytes]]) -> None:
     """Turn `now` into `wanted`. Each file is replaced in one move, and is on disk before this returns."""
     changed = sorted(path for path in wanted.keys() | now.keys() if wanted.get(path) != now.get(path))
     for path in reversed(changed):
@@ -149,12 +149,12 @@ def _replace(path: str, make: Callable[[str], None]) -> None:
             os.unlink(spare)
 
 
-def _create(node: dict[str, Any], contents: Mapping[str, bytes], path: str) -> None:
+def _create(node: dict[str, Any], contents: Mapping[str, list[bytes]], path: str) -> None:
     if node["kind"] == "link":
         os.symlink(node["target"], path)
         return
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(contents[node["hash"]])
+        file.writelines(contents[node["hash"]])
         file.flush()
         _set_access(path, node)
         os.fsync(file.fileno())

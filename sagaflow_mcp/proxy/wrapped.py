@@ -115,11 +115,9 @@ class WrappedTool:
         paths: list[str] = []
         if self._files is not None:
             assert self._folders is not None
-            served, arguments.identity = await self._folders.served(), dict(arguments.values)
-            for name in self.rule.path_arguments:
-                if full := [self._folders.absolute(path, served) for path in named_paths(arguments.values, [name])]:
-                    arguments.identity[name] = full
-                    paths += full
+            full = self._folders.in_full(arguments.values, self.rule.path_arguments, await self._folders.served())
+            arguments.identity = arguments.values | full
+            paths = [path for named in full.values() for path in named]
         if self.rule.resource:
             return evaluate(self.rule.resource, {"args": arguments.values})
         return paths[0] if len(paths) == len(self.rule.path_arguments) == 1 else None

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from sagaflow_mcp.engine import file_states
+from sagaflow_mcp.engine import file_states, snapshots
 from sagaflow_mcp.proxy.server import Proxy
 from sagaflow_mcp.proxy.setup import prepare
 from tests.proxy.support import SAGAFLOW, Agent, node_server, picture, receipt, text
@@ -118,7 +118,7 @@ async def test_a_later_edit_is_a_conflict_and_survives(wrap, root, server):
         assert (root / "utf8.txt").read_bytes() == CONTENTS["utf8.txt"]
         engine = agent.proxy.engine
         found = await engine.value((await engine.step(steps[0])).detail["undo"]["found"])
-        assert await file_states.snapshot(engine, found["files"][str(root / "utf8.txt")]["hash"]) == b"person"
+        assert await snapshots.pieces_of(engine, found["files"][str(root / "utf8.txt")]["hash"]) == [b"person"]
 
 
 async def test_a_retry_is_replayed_and_a_miss_changes_nothing(wrap, root, server):
@@ -287,3 +287,19 @@ async def test_an_edit_sent_again_under_another_spelling_of_its_path_is_made_onc
         for path in (str(root / "utf8.txt"), "utf8.txt", f"{root}/./utf8.txt"):
             await agent.do("edit_file", path=path, edits=EDIT)
     assert (root / "utf8.txt").read_text(encoding="utf-8") == "grüße yx ✓\n"
+
+
+@pytest.mark.parametrize("size", [snapshots.PIECE_BYTES - 1, snapshots.PIECE_BYTES, 2 * snapshots.PIECE_BYTES + 1])
+async def test_a_large_file_comes_back_whole_or_not_at_all(wrap, root, server, size):
+    path, content = root / "large.bin", random.Random(size).randbytes(size)
+    path.write_bytes(content)
+    async with wrap(server) as agent:
+        step = await agent.do("write_file", path=str(path), content="first")
+        assert (await agent.undo(step))["undone"] == [step] and path.read_bytes() == content
+
+        step, engine = await agent.do("write_file", path=str(path), content="second"), agent.proxy.engine
+        digest, number = snapshots.hash_of(engine, content), size // snapshots.PIECE_BYTES
+        last = f"{digest}/{number}" if number else digest
+        assert await engine.journal.write(lambda tx: tx.change("DELETE FROM saga_blob WHERE hash = ?", (last,))) == 1
+        assert "no longer in the journal" in (await agent.undo(step))["standing"][0]["reason"]
+        assert path.read_text() == "second"

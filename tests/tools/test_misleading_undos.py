@@ -1,5 +1,7 @@
 """Ways in which an undo could say "undone" with the effect still standing."""
 
+import asyncio
+
 import pytest
 
 from sagaflow_mcp import Refused, Retry, SagaError, SagaFlow, SagaFlowError, UsageError, step
@@ -142,3 +144,54 @@ async def test_a_preview_says_when_later_steps_may_explain_a_conflict(journal):
         assert "uncertain" not in (await flow.undo(ids[0], preview=True))["standing"][0]
         assert (await flow.undo(ids, preview=True))["standing"][0]["uncertain"]
         assert ((await flow.undo(ids))["undone"], lists) == (ids[::-1], {})
+
+
+@pytest.mark.parametrize("shape", ["def", "async def", "in a list", "in a helper"])
+async def test_an_undo_that_forgets_to_await_has_not_undone(journal, shape):
+    flow, seats = SagaFlow("seats", journal=journal), set()
+
+    async def release(seat):
+        seats.discard(seat)
+
+    def plain(seat):
+        release(seat)
+
+    async def forgetful(seat):
+        release(seat)
+
+    async def listed(seat):
+        pending = [release(seat)]
+        await asyncio.sleep(0, pending)
+
+    undo = {"def": plain, "async def": forgetful, "in a list": listed, "in a helper": lambda seat: forgetful(seat)}
+
+    @flow.step(undo=undo[shape])
+    def hold(number: str) -> str:
+        seats.add(number)
+        return number
+
+    async with flow:
+        for seat in ("1A", "1B"):  # Python itself warns only of the first
+            report = await flow.undo((await flow.call("hold", {"number": seat})).step_id)
+            assert report["undone"] == [] and "release() and never awaited it" in report["standing"][0]["reason"]
+    assert seats == {"1A", "1B"}
+
+
+async def test_a_coroutine_that_other_code_drops_meanwhile_is_not_the_undos(journal):
+    flow, began, dropped = SagaFlow("seats", journal=journal), asyncio.Event(), asyncio.Event()
+
+    async def release():
+        began.set()
+        await dropped.wait()
+
+    @flow.step(undo=release)
+    def hold() -> None: ...
+
+    async with flow:
+        step_id = (await flow.call("hold")).step_id
+        undoing = asyncio.create_task(flow.undo(step_id))
+        await began.wait()
+        with pytest.warns(RuntimeWarning, match="never awaited"):
+            release()
+        dropped.set()
+        assert (await undoing)["undone"] == [step_id]

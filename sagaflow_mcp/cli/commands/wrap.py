@@ -82,17 +82,17 @@ def snapshot(
     journal: JournalOption = None,
 ) -> None:
     """Write out a file as the journal kept it: before a step, or before an undo overwrote it."""
-    from sagaflow_mcp.engine import file_states
+    from sagaflow_mcp.engine import snapshots
 
-    async def read(engine: "Engine") -> bytes | None:
+    async def read(engine: "Engine") -> list[bytes] | None:
         await engine.unlock()
-        return await file_states.snapshot(engine, hash)
+        return await snapshots.pieces_of(engine, hash)
 
-    if (content := with_engine(journal, read)) is None:
+    if (pieces := with_engine(journal, read)) is None:
         fail(f"The journal holds no file {hash!r}.")
     try:
         with open(to, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(content)
+            file.writelines(pieces)
     except OSError as error:
         fail(f"{to} was not written: {error.strerror}.")
 

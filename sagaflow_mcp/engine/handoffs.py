@@ -1,0 +1,58 @@
+"""Noticing a saga's body that hands a `def` tool to a thread, where it would run with no record and no approval."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from sagaflow_mcp.model.errors import UsageError
+
+# These do not pass on the context variable by which a tool knows that it is in a body.
+_STARTERS = frozenset({"run_in_executor", "submit", "map", "Thread", "Timer"})
+
+
+def refuse(body: Callable[..., Any]) -> None:
+    """Call it once the names in the body are bound. It sees only what the body itself says."""
+    body = inspect.unwrap(body)
+    if not inspect.isfunction(body) or _STARTERS.isdisjoint(_names_in(body.__code__)):
+        return
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(body)))
+    except (OSError, SyntaxError):  # it was typed at a prompt
+        return
+    known = dict(body.__globals__)
+    for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not bound yet
+            known[name] = cell.cell_contents
+    for starter, name in _handed_over(tree.body[0]):
+        if name not in body.__code__.co_varnames and getattr(known.get(name), "is_def_write", None) is True:
+            raise UsageError(
+                f"The saga {body.__name__} gives {name} to {starter}(), where it would run with no record, undo or "
+                f"approval. Write `await {name}(...)`: a `def` tool then runs in a thread."
+            )
+
+
+def _names_in(code: Any) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
+
+
+def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Each call that starts a thread, with each name in its arguments. An inner function may be a step's own."""
+    for child in ast.iter_child_nodes(node):
+        called = getattr(child.func, "attr", getattr(child.func, "id", "")) if isinstance(child, ast.Call) else ""
+        if called in _STARTERS and not ast.unparse(child).startswith("map("):
+            yield from ((called, name) for name in _not_yet_called(child))
+        elif not isinstance(child, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from _handed_over(child)
+
+
+def _not_yet_called(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Name | ast.Lambda):
+        yield from (one.id for one in ast.walk(node) if isinstance(one, ast.Name))
+        return
+    for child in [*node.args, *node.keywords] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
+        yield from _not_yet_called(child)

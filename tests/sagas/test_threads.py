@@ -1,0 +1,71 @@
+"""A tool that a body hands to a thread would run outside its saga."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from sagaflow_mcp import SagaError, step
+
+
+@pytest.mark.parametrize("shape", ["executor", "with_partial", "closure", "pool", "mapped", "thread", "nested"])
+async def test_a_body_that_hands_a_tool_to_a_thread_does_nothing(flow, shape):
+    sent = []
+
+    @flow.irreversible
+    def send(to: str) -> None:
+        sent.append(to)
+
+    @flow.saga
+    async def executor() -> None:
+        await asyncio.get_running_loop().run_in_executor(None, send, "all")
+
+    @flow.saga
+    async def with_partial() -> None:
+        await asyncio.get_running_loop().run_in_executor(None, partial(send, to="all"))
+
+    @flow.saga(durable=True)
+    async def closure() -> None:
+        await asyncio.get_running_loop().run_in_executor(None, lambda: send("all"))
+
+    @flow.saga
+    async def pool() -> None:
+        with ThreadPoolExecutor() as threads:
+            threads.submit(send, "all")
+
+    @flow.saga
+    async def thread() -> None:
+        threading.Thread(target=send, args=("all",)).start()
+
+    @flow.saga
+    async def nested() -> None:
+        await executor()
+
+    @flow.saga
+    async def mapped() -> None:
+        list(ThreadPoolExecutor().map(send, ["all"]))
+
+    sagas = {one.__name__: one for one in (executor, with_partial, closure, pool, mapped, thread, nested)}
+    with pytest.raises(SagaError, match=r"gives send to .* Write `await send\(...\)`"):
+        await sagas[shape]()
+    assert sent == []
+
+
+async def test_a_body_may_use_threads_for_other_work(flow):
+    held = []
+
+    @flow.step(undo=held.remove)
+    def hold(seat: str) -> str:
+        held.append(seat)
+        return seat
+
+    @flow.saga
+    async def book() -> str:
+        loop = asyncio.get_running_loop()
+        await step("both", lambda: asyncio.to_thread(ThreadPoolExecutor(1).submit(hold, "1a").result))
+        await asyncio.gather(*map(hold, ["2a"]))
+        return await loop.run_in_executor(None, str.upper, await hold("1b"))
+
+    assert (await book(), held) == ("1B", ["1a", "2a", "1b"])
