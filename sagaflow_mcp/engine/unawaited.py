@@ -1,7 +1,7 @@
 """Noticing an undo that calls an async function and drops the coroutine, which has then undone nothing."""
 
 import warnings
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +15,7 @@ _dropped: ContextVar[list[str] | None] = ContextVar("sagaflow_dropped", default=
 _watching: set[int] = set()
 
 
-def _note(coroutine: Coroutine[Any, Any, Any]) -> None:
+def _note(coroutine: Any) -> None:
     if (dropped := _dropped.get()) is not None:
         dropped.append(coroutine.__qualname__)
     elif _warn is not None:

@@ -43,6 +43,21 @@ async def snapshot_and_undo(client, path, size):
     return seconds
 
 
+async def copy_and_restore(folder, size):
+    """The floor under a snapshot: the file is copied aside and copied back, each time with a sync."""
+    path, aside = folder / "plain.bin", folder / f"aside-{random.getrandbits(48)}"
+    path.write_bytes(random.randbytes(size))
+
+    async def there_and_back():
+        for source, target in ((path, aside), (aside, path)):
+            with open(target, "wb") as file:
+                file.write(source.read_bytes())
+                file.flush()
+                os.fsync(file.fileno())
+
+    return await seconds_each(there_and_back)
+
+
 async def tenfold(label, rounds, job, size):
     times = await interleaved(rounds, whole=partial(job, size), tenth=partial(job, size // 10))
     compare(label, times["whole"], times["tenth"], "a tenth")
@@ -57,7 +72,8 @@ async def measure(rounds, scratch):
     wrap = ["-m", "sagaflow_mcp", "wrap", "--journal", str(scratch / "wrap.db"), "--", *FILESYSTEM, str(served)]
     async with Client(StdioServerParameters(command=sys.executable, args=wrap, env=dict(os.environ))) as client:
         job = partial(snapshot_and_undo, client, served / "large.bin")
-        await tenfold("Overwriting and restoring a 100 MB file", min(rounds, 3), job, 100_000_000)
+        await tenfold("Overwriting and restoring a 100 MB file", rounds, job, 100_000_000)
+    await tenfold("  its floor: two synced copies", rounds, partial(copy_and_restore, scratch), 100_000_000)
 
 
 def run(options):
