@@ -191,10 +191,12 @@ class Engine:
             work.close()
             raise JournalError("this server is shutting down.")
         context = contextvars.copy_context()
-        context.run(current.frame.set, None)
+        if current.frame.get() is not None:
+            context.run(current.frame.set, None)
         if self.journal.shared:
             context.run(acting_for.set, self.owner.id)
-        task = self.loop.create_task(work, context=context)
+        # Not through the loop's task factory: an eager one would run it before its caller has noted it.
+        task = asyncio.Task(work, loop=self.loop, name="sagaflow", context=context)
         self.tasks.add(task)
         task.add_done_callback(self._ended)
         return task

@@ -185,3 +185,21 @@ async def test_a_caller_is_let_go_when_its_flow_closes_during_a_long_undo(make_f
         await until(lambda: undone)
     await asyncio.wait([call], timeout=10)
     assert call.cancelled() or isinstance(call.exception(), SagaFlowError)
+
+
+async def test_the_engines_tasks_do_not_go_through_the_programs_task_factory(flow, put, shop):
+    """An eager factory, as Python 3.12 has, would run a step before its saga had noted it."""
+    loop, made = asyncio.get_running_loop(), []
+
+    def factory(loop, work, **options):
+        made.append(work.__qualname__)
+        return asyncio.Task(work, loop=loop, **options)
+
+    @flow.saga
+    async def order() -> None:
+        loop.set_task_factory(factory)
+        await put("a")
+        loop.set_task_factory(None)
+
+    await order()
+    assert (shop.log, [name for name in made if name.startswith("Body.")]) == (["+a"], [])
