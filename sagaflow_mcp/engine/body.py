@@ -15,6 +15,7 @@ from sagaflow_mcp.engine.turns import TakeTurn
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
+from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Origin, Run, Step
 
@@ -72,6 +73,10 @@ class Body:
     @cached_property
     def captures(self) -> Captures:
         return Captures()
+
+    def hide(self, name: str) -> str:
+        """A name that the body made up may hold one of its secrets."""
+        return masking.mask_text(name, self.secrets) if self.secrets else name
 
     def label(self, name: str) -> str:
         count = self._names[name] = self._names.get(name, 0) + 1
@@ -182,6 +187,8 @@ class Body:
         if not registered:
             found = action.origin(self.saga.namespace) if action.origin else {}
             intent.detail["origin"] = Origin(saga=self.saga.name, **found)  # type: ignore[typeddict-item]
+            if action.captured:
+                intent.detail["captured"] = action.captured
         step = await intent.record(partial(self._add, slot, intent))
         if not registered:
             hooks.remember(engine, step, action)

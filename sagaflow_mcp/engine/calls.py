@@ -3,15 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from sagaflow_mcp.engine import answers, effects, intents, reads, runs, sagas, settling
+from sagaflow_mcp.engine import answers, effects, intents, reads, runs, sagas, settling, telling
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.answers import CallResult
-from sagaflow_mcp.engine.body import Body
 from sagaflow_mcp.engine.claims import Claim, Claimed, Options
 from sagaflow_mcp.engine.core import Engine, Patience
+from sagaflow_mcp.engine.inline import InlineSaga
 from sagaflow_mcp.engine.turns import TakeTurn, wait_out
 from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.journal import queries
@@ -20,7 +19,6 @@ from sagaflow_mcp.model.records import IN_FLIGHT, PENDING, Closed, Run, Step
 from sagaflow_mcp.model.values import excess
 
 _OPTION_CHARACTERS_MAX = 512
-_QUICK_UNDO_SECONDS = 0.05
 
 
 def parse(engine: Engine, action: Action, given: dict[str, Any], *, from_client: bool = False) -> Arguments:
@@ -77,7 +75,7 @@ async def call(
         raise _not_run(action, error) from error
     serving = _Call(work, options, on_start)
     engine.spawn(serving.serve())
-    return await serving.reply
+    return await serving.reply.future
 
 
 def _not_run(action: Action, error: JournalError) -> JournalError:
@@ -87,41 +85,22 @@ def _not_run(action: Action, error: JournalError) -> JournalError:
 class _Call:
     def __init__(self, work: Work, options: Options, on_start: Callable[[str], None] | None) -> None:
         self.work, self.engine, self.options, self.on_start = work, work.engine, options, on_start
-        self.reply: asyncio.Future[CallResult] = work.engine.loop.create_future()
-        self.patience = Patience(work.engine)
-        self.acted_on: Step | None = None  # once this call may have had an effect
-        self.saga_raised: BaseException | None = None
-        self._following: asyncio.TimerHandle | None = None
-
-    def _answer(self, answer: CallResult | BaseException) -> None:
-        if self.reply.done():
-            return
-        if isinstance(answer, JournalError) and self.acted_on is not None:
-            answer = answers.out_of_sight(self.acted_on.run_id, answer, self.acted_on)
-        if isinstance(answer, Exception):
-            self.reply.set_exception(answer)
-        elif isinstance(answer, BaseException):  # the flow is closing
-            self.reply.cancel()
-        else:
-            self.reply.set_result(answer)
-
-    def _answer_unrecorded(self, step: Step) -> None:
-        self._answer(answers.unrecorded(step))
+        self.reply, self.patience = telling.Reply(work.engine), Patience(work.engine)
 
     async def serve(self) -> Closed | None:
         """Answer the call. For an inline saga, this task goes on to drive its run."""
         try:
             answer = await self._decide_and_act()
         except asyncio.CancelledError:
-            self.reply.cancel()
+            self.reply.future.cancel()
             raise
         except Exception as error:
-            self._answer(error)
+            self.reply.give(error)
             return None
         if isinstance(answer, tuple):
-            return await self._drive_saga(*answer)
+            return await InlineSaga(self.work, self.reply, *answer, is_compared=self.options.compare).drive()
         if answer is not None:
-            self._answer(answer)
+            self.reply.give(answer)
         return None
 
     async def _decide_and_act(self) -> CallResult | tuple[Step, Run] | None:
@@ -140,7 +119,7 @@ class _Call:
             async with TakeTurn(engine, resource, context.tenant, holder, self.patience, look) as turn:
                 if action.state is not None:
                     await work.take_before()
-                if self.reply.cancelled():
+                if self.reply.future.cancelled():
                     return None
                 verdict, step, run = await self._claim(claim)
                 if run is not None and verdict == "run" and action.kind != "saga":
@@ -158,10 +137,10 @@ class _Call:
                     claim.overlapped.add(step.id)
             elif verdict == "settle" and step.id not in tried_to_settle and step.status == "unknown":
                 tried_to_settle.add(step.id)
-                self.acted_on = step
-                on_late = partial(self._answer_unrecorded, step)
+                self.reply.acted_on = step
+                on_late = self.reply.give_unrecorded
                 step = await settling.settle(engine, step, asked=True, patience=self.patience, on_late=on_late)
-                self.acted_on = None if step.status == "failed" else step
+                self.reply.acted_on = None if step.status == "failed" else step
                 if step.status == "completed":
                     claim.overlapped.add(step.id)
                 else:  # if it did not happen, this call is the one that does it
@@ -187,13 +166,13 @@ class _Call:
             raise _not_run(action, error) from error
 
     async def _carry_out(self, step: Step, turn: TakeTurn) -> tuple[effects.Outcome, Step, Run]:
-        work, self.acted_on = self.work, step
+        work, self.reply.acted_on = self.work, step
         work.bind(step)
         if work.action.timeout is not None:
-            work.on_overdue = lambda: self._answer(answers.overdue(step))
+            work.on_overdue = lambda: self.reply.give(answers.overdue(step))
         outcome = await effects.perform(work, step)
-        on_late = partial(self._answer_unrecorded, step)
-        return outcome, *await effects.record(work, step, outcome, turn, told=not self.reply.done(), on_late=on_late)
+        told, on_late = self.reply.is_awaited(), self.reply.give_unrecorded
+        return outcome, *await effects.record(work, step, outcome, turn, told=told, on_late=on_late)
 
     async def _tell(self, outcome: effects.Outcome, step: Step, run: Run) -> CallResult:
         if step.status == "completed":
@@ -211,7 +190,7 @@ class _Call:
         if step.kind == "saga":
             run = await sagas.past_its_body(engine, step.run_id, self.patience)
             if run.goes_forward and (run.kind == "durable" or run.phase == "committed"):
-                return await self._saga_so_far(step, replayed=True)
+                return await telling.saga_so_far(engine, self.work.action, step, replayed=True)
             await runs.finished(engine, run.id, seconds=max(self.patience.left, 0))
         step = await wait_out(engine, step, self.patience)
         if step.status in IN_FLIGHT and self.patience.left <= 0:
@@ -226,93 +205,20 @@ class _Call:
         if verdict == "possible_duplicate":
             raise answers.possible_duplicate(step, other_target=not engine.is_mine(step))
         if step.status == "completed":
-            value, has_value = await stored_result(engine, self.work.action, step)
+            value, has_value = await telling.stored_result(engine, self.work.action, step)
             return answers.done(step, value, has_value=has_value, replayed=True)
         run = await engine.run(step.run_id)
         if step.status in PENDING:
             return answers.pending(step, run.kind, replayed=True)
         if step.kind == "saga":
-            raise await saga_error(engine, run.id, replayed=True)
+            raise await telling.saga_error(engine, run.id, replayed=True)
         raise answers.unsuccessful(step, run, replayed=step.status == "failed")
 
     async def _start_saga(self, head: Step, run: Run) -> CallResult | tuple[Step, Run]:
-        self.acted_on = head
+        self.reply.acted_on = head
         if self.on_start is not None:
             self.on_start(run.id)
         if run.kind == "durable":
             await self.engine.wake(run)
             return answers.saga_waiting(head, [], None, replayed=False)
         return head, run
-
-    async def _drive_saga(self, head: Step, run: Run) -> Closed | None:
-        try:
-            closed = await runs.drive_here(self.engine, run.id, self._play(head, run))
-            if closed is not None and closed.run.phase == "unwinding":
-                failure = answers.saga_failed(*closed)
-                failure.__cause__ = self.saga_raised
-                self._answer(failure)
-            return closed
-        finally:
-            if self._following is not None:
-                self._follow(run.id)
-
-    async def _play(self, head: Step, run: Run) -> bool:
-        body = Body(self.engine, run, self.work.action)
-        body.on_journal_away = partial(self._answer_unrecorded, head)
-        body.is_compared = self.options.compare
-        body.has_caller = lambda: not self.reply.done()
-        try:
-            head, run, value, self.saga_raised = await sagas.play(body, self.work, head)
-            if run.status == "completed":
-                self._answer(answers.done(head, value, has_value=True, replayed=False))
-            elif run.goes_forward and run.phase == "committed":
-                answer = await self._saga_so_far(head, replayed=False)
-                answer.value = value
-                self._answer(answer)
-            else:
-                self._following = self.engine.loop.call_later(_QUICK_UNDO_SECONDS, self._follow, run.id)
-        except BaseException as failure:
-            self._answer(failure)
-            raise
-        return run.is_open
-
-    def _follow(self, run_id: str) -> None:
-        """An undo that is slow, or is left to others, is followed by a task that can stop waiting for it."""
-        if self._following is not None:
-            self._following.cancel()
-            self._following = None
-        if self.reply.done():
-            return
-        try:
-            telling = self.engine.spawn(self._tell_of_saga(run_id))
-        except JournalError as fault:
-            return self._answer(fault)
-        telling.add_done_callback(lambda _: self.reply.cancel())  # if closing cut it short
-
-    async def _tell_of_saga(self, run_id: str) -> None:
-        try:
-            await runs.finished(self.engine, run_id)
-            raise await saga_error(self.engine, run_id) from self.saga_raised
-        except Exception as failure:
-            self._answer(failure)
-
-    async def _saga_so_far(self, head: Step, *, replayed: bool) -> CallResult:
-        steps = await self.engine.journal.read(queries.unsettled_steps_of(head.run_id))
-        value, _ = await stored_result(self.engine, self.work.action, head)
-        return answers.saga_waiting(head, [s.id for s in steps if s.status in PENDING], value, replayed=replayed)
-
-
-async def stored_result(engine: Engine, action: Action, step: Step) -> tuple[Any, bool]:
-    """A step's result as its annotated type, and whether there is one."""
-    if step.result is None:
-        return None, False
-    data = await engine.value(step.result)
-    try:
-        return action.results.load(data), True
-    except Exception:
-        return data, True
-
-
-async def saga_error(engine: Engine, run_id: str, *, replayed: bool = False) -> SagaFlowError:
-    run, steps = await engine.write(lambda tx: (tx.run(run_id), tx.read(queries.steps_of(run_id))), sync=False)
-    return answers.saga_failed(run, steps, replayed=replayed)

@@ -28,8 +28,8 @@ class Captures:
 
     def check(self, action: Action, run: Function, undo: Function | None) -> None:
         """Raises if earlier steps would act on this one's values. They then do nothing more."""
-        changed_on_purpose = _assigned_by(run) | _assigned_by(undo)
-        read = {"run": _captured(run, changed_on_purpose), "undo": _captured(undo, changed_on_purpose)}
+        changed_on_purpose = assigned_by(run) | assigned_by(undo)
+        read = {"run": captured(run, changed_on_purpose), "undo": captured(undo, changed_on_purpose)}
         mistake = None
         for role, function in (("run", run), ("undo", undo)):
             if function is None or not (now := read[role]):
@@ -60,7 +60,7 @@ class Captures:
             sets.get("run", set()).discard(action)
 
 
-def _assigned_by(function: Function | None) -> frozenset[str]:
+def assigned_by(function: Function | None) -> frozenset[str]:
     return _nonlocals(function.__code__) if function and getattr(function, "__closure__", None) else frozenset()
 
 
@@ -69,7 +69,7 @@ def _nonlocals(code: CodeType) -> frozenset[str]:
     return frozenset(one.argval for one in dis.get_instructions(code) if one.opname == "STORE_DEREF")
 
 
-def _captured(function: Function | None, but: frozenset[str]) -> dict[str, _Capture]:
+def captured(function: Function | None, but: frozenset[str]) -> dict[str, _Capture]:
     if function is None or not (cells := getattr(function, "__closure__", None)):
         return {}
     named = zip(function.__code__.co_freevars, cells, strict=True)
@@ -87,9 +87,9 @@ def _same_cell(one: _Capture, other: _Capture | None) -> bool:
     return other is not None and one.cell is other.cell
 
 
-def _rebound(captured: dict[str, _Capture], *harmless: Any) -> str | None:
+def _rebound(variables: dict[str, _Capture], *harmless: Any) -> str | None:
     """A variable that no longer holds what it did, nor anything `harmless`."""
-    changed = (name for name, (cell, value) in captured.items() if not _is_among(_contents(cell), (value, *harmless)))
+    changed = (name for name, (cell, value) in variables.items() if not _is_among(_contents(cell), (value, *harmless)))
     return next(changed, None)
 
 
@@ -113,9 +113,9 @@ def _refusing(why: str) -> Callable[[Any], Awaitable[None]]:
     return refuse
 
 
-def _unless_rebound(undo: Callable[[Any], Awaitable[Any]], captured: dict[str, _Capture]) -> Function:
+def _unless_rebound(undo: Callable[[Any], Awaitable[Any]], variables: dict[str, _Capture]) -> Function:
     def checked(result: Any) -> Awaitable[Any]:
-        name = _rebound(captured, result)  # as in `order = await step(..., undo=lambda: cancel(order))`
+        name = _rebound(variables, result)  # as in `order = await step(..., undo=lambda: cancel(order))`
         return (undo if name is None else _refusing(_mistake("undo", name)))(result)
 
     return checked

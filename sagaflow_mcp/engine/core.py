@@ -195,8 +195,10 @@ class Engine:
             context.run(current.frame.set, None)
         if self.journal.shared:
             context.run(acting_for.set, self.owner.id)
-        # Not through the loop's task factory: an eager one would run it before its caller has noted it.
-        task = asyncio.Task(work, loop=self.loop, name="sagaflow", context=context)
+        if (loop := self.loop).get_task_factory() is None:
+            task = loop.create_task(work, context=context)
+        else:  # an eager factory would run it before its caller has noted it
+            task = asyncio.Task(work, loop=loop, context=context)
         self.tasks.add(task)
         task.add_done_callback(self._ended)
         return task

@@ -50,6 +50,7 @@ class StepContext:
     attempt: int = 1
     approved: bool = False
     in_thread: bool = field(default=False, repr=False)
+    dropped: str | None = field(default=None, repr=False)  # an async function that it called and never awaited
 
 
 scope: ContextVar[Scope] = ContextVar("sagaflow_scope", default=Scope())  # noqa: B039 (it is frozen)

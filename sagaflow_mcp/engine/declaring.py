@@ -1,5 +1,7 @@
 """Making an action out of a function and its options, and naming the mistakes in them."""
 
+import asyncio
+import concurrent.futures
 import inspect
 import re
 import string
@@ -69,6 +71,7 @@ def configure(
 ) -> Action:
     """Give an action its hooks and options. `parameters` are the argument names that hooks may ask for."""
     name = action.name
+    unawaited.listen()
     if unknown := options.keys() - (StepOptions if undo else WriteOptions).__annotations__.keys():
         known = ", ".join(sorted(StepOptions.__annotations__ if undo else WriteOptions.__annotations__))
         raise UsageError(f"{name} cannot take the option {min(unknown)}=. Its options are: {known}.")
@@ -245,12 +248,12 @@ def _to_the_end(undo: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaita
     """`lambda seats: [release(seat) for seat in seats]` has released nothing yet, if `release` is async."""
 
     async def finished(result: Any) -> None:
-        with unawaited.refused():
-            left = await undo(result)
-            for one in () if left is None else left if isinstance(left, _SEVERAL) else [left]:
-                await _resolved(one)
+        left = await undo(result)
+        left = list(left.values()) if isinstance(left, dict) else left
+        for one in () if left is None else left if isinstance(left, _SEVERAL) else [left]:
+            await _resolved(asyncio.wrap_future(one) if isinstance(one, concurrent.futures.Future) else one)
 
-    return finished
+    return lambda result: unawaited.with_strays(finished(result))
 
 
 def check_undo(name: str, function: Function, undo: Function, options: StepOptions) -> None:

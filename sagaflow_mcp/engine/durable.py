@@ -153,6 +153,8 @@ class DurableBody(Body):
                 self._drift(f"step {slot.name} is now of another kind")
             if not await replay.has_same_arguments(work, step):
                 self._drift(f"step {slot.name} now has other arguments")
+            if variable := replay.changed_capture(action, step):
+                self._drift(f"step {slot.name} now has another value in {variable}")
             if "origin" in step.detail and not self._stop.done():
                 hooks.remember(self.engine, step, action)
         if await self._replayed(slot, action, step):
@@ -319,7 +321,7 @@ class DurableBody(Body):
             return step
         if event is None:
             return tx.move_step(step, "completed", result="null", ended_at=tx.now)
-        detail = step.detail_with(error=f"no event {event!r} came in time", error_type="TimeoutError")
+        detail = step.detail_with(error=self.hide(f"no event {event!r} came in time"), error_type="TimeoutError")
         return tx.move_step(step, "failed", ended_at=tx.now, detail_json=detail)
 
     async def _abandoned(self, slot: Slot) -> bool:

@@ -107,8 +107,11 @@ async def ask_provider(work: Work, step: Step, outcome: Outcome) -> None:
     if work.action.check is None:
         return
     try:
-        outcome.value = await work.call(work.action.check, work.arguments)
-        outcome.status, outcome.error = "completed", None
+        found = await work.call(work.action.check, work.arguments)
+        if found is None:
+            work.action.results.load(None)  # if the tool never returns that, it means "not found"
+        if found is not False:
+            outcome.value, outcome.status, outcome.error = found, "completed", None
     except Exception as error:
         # A replica that lost its lease may still be about to send it.
         if work.action.is_refusal(error) and not step.detail.get("lease_lost"):

@@ -17,8 +17,7 @@ async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tupl
     """Two states, ready for a diff: the files that differ, with their masked text where both sides are known."""
     if not (_lists_files(old) and _lists_files(new)):
         return old, new
-    old, new = old["files"], new["files"]
-    changed = [path for path in {**old, **new} if old.get(path) != new.get(path)]
+    changed, old, new = changed_paths(old, new), old["files"], new["files"]
     sides = [{path: files[path] for path in changed if files.get(path)} for files in (old, new)]
     if masking.MASK in _texts(arguments):  # the secret may be the very text that the files hold
         return sides[0], sides[1]
@@ -33,6 +32,13 @@ async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tupl
                 for side, text in zip(present, texts, strict=True):
                     side[path] = {"mode": side[path].get("mode"), "text": text}
     return sides[0], sides[1]
+
+
+def changed_paths(old: Any, new: Any) -> list[str]:
+    """None, unless both are states of files."""
+    if not (_lists_files(old) and _lists_files(new)):
+        return []
+    return [path for path in {**old["files"], **new["files"]} if old["files"].get(path) != new["files"].get(path)]
 
 
 def _lists_files(state: Any) -> bool:

@@ -26,8 +26,16 @@ def refuse(body: Callable[..., Any]) -> None:
     for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
         with suppress(ValueError):  # not bound yet
             known[name] = cell.cell_contents
-    for starter, name in _handed_over(tree.body[0]):
-        if name not in body.__code__.co_varnames and getattr(known.get(name), "is_def_write", None) is True:
+    tools = {
+        name: name
+        for name, value in known.items()
+        if inspect.isfunction(value) and getattr(value, "is_def_write", False) and name not in body.__code__.co_varnames
+    }
+    for variable, source in _bindings(tree.body[0]):  # as in `job = partial(send, "all")`
+        if tool := next(filter(None, map(tools.get, _not_yet_called(source))), None):
+            tools[variable] = tool
+    for starter, variable in _handed_over(tree.body[0]):
+        if name := tools.get(variable, ""):
             raise UsageError(
                 f"The saga {body.__name__} gives {name} to {starter}(), where it would run with no record, undo or "
                 f"approval. Write `await {name}(...)`: a `def` tool then runs in a thread."
@@ -38,6 +46,16 @@ def _names_in(code: Any) -> Iterator[str]:
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _names_in(inner)
+
+
+def _bindings(body: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Each name that the body binds, with what it is made from."""
+    for node in ast.walk(body):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name, node
+        elif isinstance(node, ast.Assign | ast.For | ast.comprehension):
+            target, source = (node.targets[0], node.value) if isinstance(node, ast.Assign) else (node.target, node.iter)
+            yield from ((name, source) for name in _not_yet_called(target))
 
 
 def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
@@ -51,8 +69,8 @@ def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
 
 
 def _not_yet_called(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Name | ast.Lambda):
+    if isinstance(node, ast.Name | ast.Lambda | ast.FunctionDef):
         yield from (one.id for one in ast.walk(node) if isinstance(one, ast.Name))
-        return
-    for child in [*node.args, *node.keywords] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
-        yield from _not_yet_called(child)
+    elif not isinstance(node, ast.Await):
+        for child in [*node.args, *node.keywords] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
+            yield from _not_yet_called(child)

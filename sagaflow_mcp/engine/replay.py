@@ -29,6 +29,12 @@ async def has_same_arguments(work: Work, step: Step) -> bool:
     return _holds(earlier.identity, arguments.identity)
 
 
+def changed_capture(action: Action, step: Step) -> str | None:
+    """A variable of a `step()`'s closures that held something else when the step was recorded."""
+    recorded = step.detail.get("captured", {}) if action.captured else {}
+    return next((name for name, mark in (action.captured or {}).items() if recorded.get(name, mark) != mark), None)
+
+
 def _holds(whole: Any, part: Any) -> bool:
     if isinstance(whole, dict) and isinstance(part, dict):
         return all(name in whole and _holds(whole[name], item) for name, item in part.items())

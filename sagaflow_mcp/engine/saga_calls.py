@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from sagaflow_mcp.engine import answers, calls, current, decisions, runs
+from sagaflow_mcp.engine import answers, calls, current, decisions, runs, telling
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.answers import CallResult
 from sagaflow_mcp.engine.body import Place
@@ -56,9 +56,9 @@ class Handle(Generic[T]):
         if run.is_open:
             raise TimeoutError(f"run {run.id} is still running" + (f": {run.flag}" if run.flag else ""))
         if run.status != "completed":
-            raise await calls.saga_error(engine, run.id)
+            raise await telling.saga_error(engine, run.id)
         head = await engine.step(step_id(run.id, 0))
-        return cast(T, (await calls.stored_result(engine, engine.actions[run.name], head))[0])
+        return cast(T, (await telling.stored_result(engine, engine.actions[run.name], head))[0])
 
 
 class Saga(Generic[P, T]):

@@ -86,7 +86,10 @@ def _put_away(tx: Transaction, engine: Engine, run_id: str, why: Parked | Drifte
     if not run.goes_forward or run.owner != engine.owner.id:
         return run
     if isinstance(why, Drifted):
-        flag = f"its saga's code changed while it was running ({why}). Restore the code, or cancel the run"
+        flag = (
+            f"its saga's body no longer does what it did ({why}): its code changed, or it depends on a clock, "
+            "a random value or the order of a set. Restore the code, or cancel the run"
+        )
         since = run.touched_at if run.flag else tx.now
         soonest, latest = _DRIFT_RETRY_SECONDS
         wake_at: float | None = tx.now + min(max(tx.now - since, soonest), latest)

@@ -1,18 +1,19 @@
 """Undoing one step, without overwriting anyone's later edit and without doing it twice."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
-from sagaflow_mcp.engine import hooks, observing, settling
+from sagaflow_mcp.engine import hooks, later_work, observing, settling
 from sagaflow_mcp.engine.core import Engine, Patience
 from sagaflow_mcp.engine.turns import TakeTurn, wait_out
 from sagaflow_mcp.engine.work import State, Work
-from sagaflow_mcp.journal.later_steps import later_step_that_reset
 from sagaflow_mcp.journal.transaction import Stale, Transaction
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import IN_FLIGHT, Attempt, Run, Step, StepStatus, Undo
 from sagaflow_mcp.model.settings import Retry
 
 Trouble = Literal["conflict", "refused", "unknown"]
+Verdict = tuple[Trouble, str] | Literal["undo", "undone"]
 _DEFAULT_RETRY = Retry(attempts=3)
 _ATTEMPTS_KEPT = 50
 
@@ -102,22 +103,23 @@ class Reversal:
             for one in self.undo["attempts"]
         )
 
-    async def verdict(self, now: State | None) -> tuple[Trouble, str] | Literal["undo", "undone"]:
-        """What to do, given what `state` shows."""
-        action, step = self.work.action, self.step
-        if now is not None and not now.same(self.after) and not self.work.engine.is_mine(step):
+    async def verdict(self, now: State | None, going_first: Collection[str] = ()) -> Verdict:
+        """What to do, given what `state` shows. In a preview, `going_first` are the steps undone before this one."""
+        engine, action, step = self.work.engine, self.work.action, self.step
+        if now is not None and not now.same(self.after) and not engine.is_mine(step):
             # It may never have been done here, so nothing here may be called undone or be overwritten.
             why = "conflict: under this other target `state` does not show what the step left, so nothing was touched"
             return "unknown" if step.undo_in_doubt else "conflict", why
         if now is not None and self._changed_state and now.same(self.work.before):
-            # +5 and then -5 leave a counter as it was, and both still stand.
-            later = None if action.idempotent else await self.work.engine.journal.read(later_step_that_reset(step))
-            if later is None or step.undo_in_doubt:
+            if step.undo_in_doubt or not (later := await later_work.that_put_it_back(engine, step, going_first)):
                 return "undone"
             return "conflict", f"conflict: the later step {later} changed it back and still stands. Undo that first"
         not_undone = now is not None and self._changed_state and now.same(self.after) and not self._may_yet_show
         if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
+        as_left = now is not None and self._changed_state and now.same(self.after) and not step.undo_in_doubt
+        if as_left and not self.force and (later := await later_work.that_left_the_same(engine, step, going_first)):
+            return "conflict", f"conflict: the later step {later} left the same value and still stands. Undo that first"
         if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
             return "undo"
         if now is None:
@@ -125,7 +127,9 @@ class Reversal:
                 "unknown" if step.undo_in_doubt else "refused",
                 "its `state` could not be read, so nothing was touched",
             )
-        what = "what it left was never recorded" if self.after is None else "it was changed after this step"
+        what = "it was changed after this step"
+        if self.after is None or ("resolved" in step.detail and not self._changed_state):
+            what = "what it left was never recorded"
         trouble: Trouble = "unknown" if step.undo_in_doubt else "conflict"
         return trouble, f"conflict: {what}, so nothing was touched. Only a person can force the undo"
 

@@ -81,6 +81,7 @@ async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
     # What `state` would show once the later steps are undone, by what it shows now.
     would_show: dict[tuple[str, str], Reversal] = {}
     undone_through: set[Action] = set()
+    going_first: set[str] = set()
     for step in steps:
         reason = _held_back(step, blockers) or ("it is still running" if step.status in IN_FLIGHT else None)
         reversal = reason or await Reversal.prepare(engine, run, step)
@@ -90,10 +91,11 @@ async def _preview(engine: Engine, run: Run, steps: list[Step]) -> Report:
             later = would_show.get(place)
             if later is not None and (step.resource or (later.work.before and later.work.before.same(reversal.after))):
                 now = later.work.before
-            verdict = await reversal.verdict(now)
+            verdict = await reversal.verdict(now, going_first)
             if isinstance(verdict, str):
                 would_show[place] = reversal
                 undone_through.add(reversal.work.action)
+                going_first.add(step.id)
                 report["undone"].append(step.id)
                 continue
             if verdict[0] == "conflict" and _may_be_explained(reversal, undone_through):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Unpack
 
-from sagaflow_mcp.engine import ad_hoc, calls, current, declaring
+from sagaflow_mcp.engine import ad_hoc, calls, captured_values, current, declaring
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.declaring import Function, StepOptions
@@ -55,7 +55,7 @@ def step(
         raise UsageError(f"step({name!r}) was given a generator, so calling it would do nothing.")
     event_types = body.engine.config.event_types
     action = ad_hoc.declare(
-        declaring.check_name(name, "step"),
+        body.hide(declaring.check_name(name, "step")),
         run,
         undo,
         options,
@@ -64,6 +64,8 @@ def step(
         event_types=event_types,
     )
     body.captures.check(action, run, undo)
+    if body.durable:
+        action.captured = captured_values.marks(body.engine.vault, run, undo)
     take = functools.partial(body.step, action, Arguments({}, {}), prefix)
     return body.expect(name, body.captures.follow, action, take)
 
@@ -78,15 +80,15 @@ def _seconds(span: float | timedelta) -> float:
 def sleep(name: str, seconds: float | timedelta) -> Coroutine[Any, Any, None]:
     """Wait in a durable saga, holding no task and no memory."""
     body, prefix = _place("sleep")
-    label, span = prefix + declaring.check_name(name, "sleep"), _seconds(seconds)
+    label, span = prefix + body.hide(declaring.check_name(name, "sleep")), _seconds(seconds)
     return body.expect(name, body.wait, label, span, None)
 
 
 def wait_for_event(name: str, *, timeout: float | timedelta | None = None) -> Coroutine[Any, Any, Any]:
     """The payload of `flow.signal(run_id, name, payload)`. Raises TimeoutError if none comes in time."""
     body, prefix = _place("wait_for_event")
-    label, span = prefix + declaring.check_name(name, "event"), None if timeout is None else _seconds(timeout)
-    return body.expect(name, body.wait, label, span, name)
+    label = prefix + body.hide(declaring.check_name(name, "event"))
+    return body.expect(name, body.wait, label, None if timeout is None else _seconds(timeout), name)
 
 
 def by_name(function: Function, names: Mapping[str, str]) -> ByName:

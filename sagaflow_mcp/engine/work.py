@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from sagaflow_mcp.engine import current
@@ -10,7 +11,7 @@ from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.vault import whole_text
 from sagaflow_mcp.model import masking, stored
 from sagaflow_mcp.model.echoes import Secrets
-from sagaflow_mcp.model.errors import CannotUndo, JournalError, Refused, SagaFlowError
+from sagaflow_mcp.model.errors import CannotUndo, JournalError, Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical, clip, encode, readable, storable
 
@@ -108,11 +109,17 @@ class Work:
 
     async def call(self, hook: Callable[[Any], Awaitable[T]], argument: Any) -> T:
         """Run user code as this step, within the tool's deadline."""
-        token = current.frame.set(self.context)
+        context, seconds = self.context, self.action.timeout
+        token, context.dropped = current.frame.set(context), None
         try:
-            if self.action.timeout is None:
-                return await hook(argument)
-            return await self._within_deadline(asyncio.ensure_future(hook(argument)), self.action.timeout)
+            value: Any = hook(argument)
+            while True:  # `return api()`, with its `await` forgotten, means the same
+                value = await (value if seconds is None else self._within_deadline(value, seconds))
+                if type(value) is not CoroutineType:
+                    break
+            if context.dropped is not None and self.action.kind != "read":
+                raise UsageError(f"it called {context.dropped}() and never awaited it")
+            return value  # type: ignore[no-any-return]
         except BaseException as error:
             in_callers_task = self.action.kind == "read" and not self.context.id
             if isinstance(error, Exception) or self.engine.is_interruption(error, cancellable=in_callers_task):
@@ -122,7 +129,8 @@ class Work:
         finally:
             current.frame.reset(token)
 
-    async def _within_deadline(self, task: asyncio.Future[T], seconds: float) -> T:
+    async def _within_deadline(self, work: Awaitable[T], seconds: float) -> T:
+        task = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task], timeout=seconds)
             if task.done():

@@ -38,12 +38,14 @@ _NAME_CHARACTERS = 64
 _URL_PASSWORD = re.compile(r"""://[^\s/:@"'?#\\]*+:(?!\d*+[?#\\])((?:[^\s/"'@]*+@|[\w.~%!*+='-]*+@)++)""")
 _ASSIGNMENT = re.compile(
     rf"""(?=[-acelmprst])(?:--(?:[a-z]{{1,20}}-){{0,3}}(?:{_ENDINGS})[ ](?!-)"""
-    rf"""|(?:{_ENDINGS}|pwd(?!=/))(?:["']?[ ]?=(?![=>])[ ]?|["'][ ]?:[ ]?|(?P<prose>:[ ]?)))"""
+    rf"""|(?:{_ENDINGS}|pwd(?!=/)|(?-i:(?<=_)PASS))(?:["']?[ ]?=(?![=>])[ ]?|["'][ ]?:[ ]?|(?P<prose>:[ ]?)))"""
     r"""(?:"(?P<double>(?:[^"\\\n]|\\.)++)"|'(?P<single>[^'\n]++)'"""
     r"""|(?P<scheme>(?:bearer|basic|token)[ ])?(?P<bare>[^\s"'`&,;|<>(){}\[\]]++)(?P<called>[(\[{])?)""",
     re.IGNORECASE,
 )
 _ISSUED = re.compile(rf"(?<![A-Za-z0-9])(?:{_ISSUERS})[A-Za-z0-9_-]{{10,}}+")
+_BASE64, _BREAK = "[A-Za-z0-9+/=]", r"(?:\s|\\[rn])++"
+_PRIVATE_KEY = re.compile(rf"PRIVATE KEY-----{_BREAK}((?:{_BASE64}{{40,}}+{_BREAK})++(?:{_BASE64}++{_BREAK})?)-----END")
 _NO_VALUE = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$|(?i:none|null|true|false)|\*+")
 _QUOTED_WORDS_CHARACTERS_MAX = 128
 
@@ -76,6 +78,7 @@ def url_passwords(text: str) -> Iterator[Span]:
 def issued(text: str) -> Iterator[Span]:
     if "_" in text or "-" in text:
         yield from (match.span() for match in _ISSUED.finditer(text))
+        yield from (match.span(1) for match in _PRIVATE_KEY.finditer(text))
 
 
 def assigned(text: str) -> Iterator[Span]:

@@ -104,6 +104,7 @@ class StepDetail(TypedDict, total=False):
     undo: Undo
     announce: list[tuple[str, Any]]
     origin: Origin
+    captured: dict[str, str]
     until: float | None
     delivered: tuple[int, int]  # a durable body had started this many steps, and had this many answers
 

@@ -64,6 +64,19 @@ class FileUndo:
         arguments.snapshots = reader.contents  # an approved call keeps them when it starts
         return {**before, "files": reader.tree}
 
+    def as_written(self, arguments: dict[str, Any], now: State) -> State:
+        """What a call with `content` left: anything else in the file was saved by someone before the answer came."""
+        path, content = now["paths"][0], arguments.get(self._rule.content or "")
+        node = now["files"].get(path)
+        if len(now["paths"]) != 1 or not isinstance(content, str) or node is None or node["kind"] != "file":
+            return now
+        with suppress(UnicodeEncodeError):  # servers differ in what they write then
+            meant = content.encode()
+            spellings = {meant, meant.replace(b"\n", os.linesep.encode())}
+            if not any(len(one) == node["size"] and self._hash(one) == node["hash"] for one in spellings):
+                return {**now, "files": {**now["files"], path: {**node, "size": len(meant), "hash": self._hash(meant)}}}
+        return now
+
     async def _read_again(self, before: State) -> trees.Reader:
         if before["host"] != self._host:
             raise Refused(f"its files are on {before['host']}")
@@ -146,7 +159,10 @@ class FileUndo:
             source, destination = step.before["paths"][-2:]
             if _under(now, source) != _under(wanted, source):
                 if now[source] is not None or _under(now, destination) != _under(wanted, source):
-                    raise Refused(f"{destination} has changed, or {source} is taken. Move it back by hand")
+                    raise Refused(
+                        f"{destination} has changed, or {source} is taken, so not even --force moves it. "
+                        f"Move it back by hand, then run: sagaflow-mcp resolve {step.id} --applied"
+                    )
                 move = (destination, source)
                 now = {path: node for path, node in now.items() if not is_within(path, destination)}
                 now |= {path: node for path, node in wanted.items() if is_within(path, source)}

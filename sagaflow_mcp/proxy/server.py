@@ -33,7 +33,7 @@ from sagaflow_mcp.proxy.policy import SetupError
 from sagaflow_mcp.proxy.relay import Relay, without_stamp
 from sagaflow_mcp.proxy.setup import Setup, expand
 from sagaflow_mcp.proxy.treatment import Rulebook, Treatment
-from sagaflow_mcp.proxy.upstream import ALL_CAPABILITIES, TOOL_RESULT, NotStarted, Upstream
+from sagaflow_mcp.proxy.upstream import ALL_CAPABILITIES, TOOL_RESULT, NotStarted, Upstream, value_of
 from sagaflow_mcp.proxy.wrapped import WrappedTool
 from sagaflow_mcp.server import replies
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
@@ -190,16 +190,19 @@ class Proxy:
         if params.arguments:
             params.arguments = arguments
         status: StepStatus = "failed"
+        secrets: set[str] = set()
         try:
             await tool.guard(arguments, writing=False)
             result = await self._relay.forward(tool.upstream, types.CallToolRequest(params=params), TOOL_RESULT, caller)
             status = "failed" if getattr(result, "is_error", False) else "completed"
+            if tool.treatment.kind != "read" and isinstance(result, types.CallToolResult):
+                secrets.update(masking.find_secrets(value_of(result)))  # a dry run shows them as its write would
             return without_stamp(result)
         except (Refused, CannotUndo, NotStarted) as error:
             return replies.error(SagaFlowError("refused", f"{tool.action.name} did not run: {error}."))
         finally:
-            if tool.secret_fields:
-                arguments = masking.mask(arguments, tool.secret_fields, set())[0]
+            if tool.secret_fields or secrets:
+                arguments = masking.mask(arguments, tool.secret_fields, secrets)[0]
             reads.note(self.engine, tool.action.name, arguments, status)
 
     async def _write(self, tool: WrappedTool, params: types.CallToolRequestParams, caller: Caller) -> Any:

@@ -62,6 +62,7 @@ class WrappedTool:
         self.listing = renamed if treatment.kind == "read" else Gateway.as_write(renamed)
         is_step = treatment.kind == "step"
         self._files = FileUndo(engine, folders, rule) if is_step and folders and rule.path_arguments else None
+        self._answered: set[str] = set()  # the steps whose next reading of `state` is the one after their write
         has_state = bool(self._files or rule.state)
         self.action = Action(
             name=treatment.name,
@@ -167,7 +168,12 @@ class WrappedTool:
         step = current_step()
         first = not step.id or (step.before is None and self._files is not None)
         if self._files is not None:
-            return await (self._files.before(arguments) if first else self._files.now(arguments, step.before))
+            if first:
+                return await self._files.before(arguments)
+            just_written = step.id in self._answered
+            self._answered.discard(step.id)
+            now = await self._files.now(arguments, step.before)
+            return self._files.as_written(arguments.values, now) if just_written else now
         if ahead := first or (step.approved and not await self._has_started()):
             await self._require_conditions(arguments)
         found = [
@@ -191,7 +197,10 @@ class WrappedTool:
                 outgoing = await self._files.outgoing(arguments, step.before)
         except (NotStarted, MCPError, CannotUndo) as error:
             raise Refused(str(error)) from None
-        return await self._write(self.tool.name, outgoing, arguments.request)
+        result = await self._write(self.tool.name, outgoing, arguments.request)
+        if self._files is not None and step.before is not None:
+            self._answered.add(step.id)
+        return result
 
     async def _write(self, tool: str, arguments: dict[str, Any], caller: Caller | None) -> CallToolResult:
         """Send a write once. Whatever goes wrong is raised as what it proves."""

@@ -15,7 +15,7 @@ from mcp.types import ElicitRequest, ElicitRequestFormParams, InputRequiredResul
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from sagaflow_mcp.engine import answers, calls, decisions, history
+from sagaflow_mcp.engine import answers, decisions, history, telling
 from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.answers import CallResult
 from sagaflow_mcp.engine.core import Engine
@@ -148,12 +148,12 @@ class ClientApproval:
     async def _outcome(self, action: Action, step: Step, *, replayed: bool) -> CallResult:
         engine = self.engine
         run = await engine.run(step.run_id)
-        value, has_value = await calls.stored_result(engine, action, step)
+        value, has_value = await telling.stored_result(engine, action, step)
         if step.status == "completed":
             return answers.done(step, value, has_value=has_value, replayed=replayed)
         if step.kind == "saga":
             if not run.goes_forward:
-                raise await calls.saga_error(engine, run.id, replayed=replayed)
+                raise await telling.saga_error(engine, run.id, replayed=replayed)
             waiting = [one.id for one in await self._proposals(step)]
             return answers.saga_waiting(step, waiting, value, replayed=replayed)
         if step.status in PENDING:

@@ -53,7 +53,7 @@ def test_an_ordinary_field_is_shown(name):
         *("https://api.example/v1?api_key={}&page=2", "export GITHUB_TOKEN={}", "password = '{}'", "password: {}"),
         *('{{"Password": "{}"}}', '{{"secret":"a \\" {}"}}', "{{'token': '{}'}}", "Authorization: Bearer {}"),
         *("mysql --password {} shop", "deploy --access-token={}", "Server=db;Uid=app;Pwd={};"),
-        *("STRIPE=sk_live_{}", "use ghp_{} for this", "sk-ant-api03-{}"),
+        *("STRIPE=sk_live_{}", "use ghp_{} for this", "sk-ant-api03-{}", "DB_PASS={}"),
     ],
 )
 def test_a_credential_in_text_is_masked(text):
@@ -66,6 +66,7 @@ def test_a_credential_in_text_is_masked(text):
     "text",
     [
         "Your password: please change it. The secret is patience.",
+        "first_pass = scan\n-----BEGIN PRIVATE KEY-----\nreboot\n-----END PRIVATE KEY-----",
         "https://shop.example:8443/a?mail=a@b.example and git@host.example:team/repo.git",
         "https://real-host.example:443?x@decoy.example",
         'TOKEN="$(rm -r data)" deploy',
@@ -79,6 +80,12 @@ def test_a_credential_in_text_is_masked(text):
 )
 def test_text_that_only_looks_like_a_credential_is_shown(text):
     assert shown({"text": text}) == {"text": text}
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\\n"])
+def test_the_lines_of_a_private_key_are_masked(line_break):
+    begin, end = "-----BEGIN OPENSSH PRIVATE KEY-----" + line_break, "-----END OPENSSH PRIVATE KEY-----"
+    assert mask_text(begin + line_break.join(["Ab3+" * 16, "Cd4/" * 16, "Zw==", end])) == begin + MASK + end
 
 
 def test_only_the_credential_is_cut_out_of_a_command():

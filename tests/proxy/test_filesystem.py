@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from sagaflow_mcp.engine import file_states, snapshots
+from sagaflow_mcp.engine import file_states, reads, snapshots
+from sagaflow_mcp.model.search import Search
 from sagaflow_mcp.proxy.server import Proxy
 from sagaflow_mcp.proxy.setup import prepare
+from sagaflow_mcp.proxy.upstream import Upstream
 from tests.proxy.support import SAGAFLOW, Agent, node_server, picture, receipt, text
 
 CONTENTS = {
@@ -303,3 +305,40 @@ async def test_a_large_file_comes_back_whole_or_not_at_all(wrap, root, server, s
         assert await engine.journal.write(lambda tx: tx.change("DELETE FROM saga_blob WHERE hash = ?", (last,))) == 1
         assert "no longer in the journal" in (await agent.undo(step))["standing"][0]["reason"]
         assert path.read_text() == "second"
+
+
+@pytest.mark.parametrize(("tool", "content"), [("write_file", {"content": "draft"}), ("create_directory", {})])
+async def test_what_was_made_and_then_moved_is_not_undone_by_its_absence(wrap, root, server, tool, content):
+    original = picture(root)
+    async with wrap(server) as agent:
+        made = await agent.do(tool, path="draft", **content)
+        moved = await agent.do("move_file", source="draft", destination="final")
+        report = await agent.undo(made)
+        assert report["undone"] == [] and moved in report["standing"][0]["reason"]
+        assert (await agent.undo(made, moved))["undone"] == [moved, made]
+    assert picture(root) == original
+
+
+async def test_an_edit_saved_before_the_upstreams_answer_is_a_conflict(wrap, root, server, monkeypatch):
+    path, call = root / "utf8.txt", Upstream.call
+
+    async def slow_to_answer(upstream, tool, *rest):
+        result = await call(upstream, tool, *rest)
+        if tool == "write_file":
+            path.write_text("agent, and then a person")
+        return result
+
+    monkeypatch.setattr(Upstream, "call", slow_to_answer)
+    async with wrap(server) as agent:
+        report = await agent.undo(await agent.do("write_file", path="utf8.txt", content="agent"))
+    assert report["standing"][0]["reason"].startswith("conflict") and path.read_text() == "agent, and then a person"
+
+
+async def test_a_dry_run_keeps_no_password_that_its_write_would_mask(wrap, root, server):
+    (root / ".env").write_text("DB_PASSWORD=oldhunter2xyz\n")
+    async with wrap(server) as agent:
+        edits, engine = [{"oldText": "oldhunter2xyz", "newText": "newhunter2xyz"}], agent.proxy.engine
+        assert "newhunter2xyz" in text(await agent.call("edit_file", path=".env", edits=edits, dryRun=True))
+        await reads.save(engine)
+        [read] = await engine.journal.search(Search(reads=True))
+    assert read.tool == "edit_file" and "hunter2" not in read.args

@@ -1,7 +1,9 @@
 """A durable body that resumes meets exactly what it met before, or is stopped."""
 
 import asyncio
+import itertools
 import random
+from functools import partial
 
 import pytest
 
@@ -264,3 +266,75 @@ async def test_a_flagged_run_can_be_cancelled(flow, shop, put):
     assert await flow.cancel(handle.run_id)
     assert (await failure(handle.result(60))).outcome == "cancelled"
     assert await trail(flow, handle.run_id) == ["put undone", "put#2 undone", "put#3 undone", "go withdrawn"]
+
+
+@pytest.mark.parametrize("given_by", ["default", "closure", "partial", "helper", "undo"])
+async def test_a_loop_that_replays_in_another_order_pays_nobody_twice(flow, given_by):
+    people, paid = [{"name": "ann"}, {"name": "bob"}], []
+
+    def pay(person):
+        paid.append(person["name"])
+
+    async def pay_through_a_helper(person):
+        await step("pay", lambda: pay(person), undo=paid.clear)
+
+    @flow.saga(durable=True)
+    async def payroll() -> None:
+        first, second = people  # as a set's order differs after a restart
+        if given_by == "helper":
+            await pay_through_a_helper(first)
+        elif given_by == "undo":
+            await step("pay", lambda: pay(people[0]), undo=lambda: paid.remove(first["name"]))
+        else:
+            runs = {
+                "default": lambda one=first: pay(one),
+                "closure": lambda: pay(first),
+                "partial": partial(pay, first),
+            }
+            await step("pay", runs[given_by], undo=paid.clear)
+        await wait_for_event("go")
+        await pay_through_a_helper(second)
+
+    handle = await payroll.start()
+    await parked(flow, handle.run_id)
+    people.reverse()
+    await flow.signal(handle.run_id, "go")
+    run = await run_where(flow, handle.run_id, lambda run: run.flag)
+    assert "step pay now has another value in" in run.flag and paid == ["ann"]
+
+
+async def test_what_may_well_differ_at_a_replay_is_not_compared(flow):
+    calls, wakings = [], itertools.count()
+
+    @flow.saga(durable=True)
+    async def order() -> int:
+        client, api_token, tries = object(), f"rotated {next(wakings)}", 0
+
+        def send():
+            nonlocal tries
+            tries += 1
+            calls.append(client and api_token)
+
+        for _ in range(2):
+            await step("send", send, undo=calls.clear)
+        await wait_for_event("go")
+        return len(calls)
+
+    handle = await order.start()
+    await parked(flow, handle.run_id)
+    await flow.signal(handle.run_id, "go")
+    assert await handle.result(20) == 2
+
+
+async def test_a_secret_in_a_steps_name_is_masked_and_still_replays(flow):
+    @flow.saga(durable=True)
+    async def rotate(token: str) -> None:
+        await step(f"revoke {token}", lambda: None, undo=lambda: None)
+        await sleep(f"after {token}", 0)
+        await wait_for_event("go")
+
+    handle = await rotate.start("hunter2hunter2")
+    await parked(flow, handle.run_id)
+    await flow.signal(handle.run_id, "go")
+    await handle.result(20)
+    assert await trail(flow, handle.run_id) == ["revoke *** completed", "after *** completed", "go completed"]

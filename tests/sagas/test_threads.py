@@ -10,7 +10,9 @@ import pytest
 from sagaflow_mcp import SagaError, step
 
 
-@pytest.mark.parametrize("shape", ["executor", "with_partial", "closure", "pool", "mapped", "thread", "nested"])
+@pytest.mark.parametrize(
+    "shape", ["executor", "with_partial", "closure", "pool", "mapped", "thread", "nested", "bound", "inner"]
+)
 async def test_a_body_that_hands_a_tool_to_a_thread_does_nothing(flow, shape):
     sent = []
 
@@ -47,7 +49,20 @@ async def test_a_body_that_hands_a_tool_to_a_thread_does_nothing(flow, shape):
     async def mapped() -> None:
         list(ThreadPoolExecutor().map(send, ["all"]))
 
-    sagas = {one.__name__: one for one in (executor, with_partial, closure, pool, mapped, thread, nested)}
+    @flow.saga
+    async def bound() -> None:
+        for tool in [send]:
+            job = partial(tool, "all")
+            await asyncio.get_running_loop().run_in_executor(None, job)
+
+    @flow.saga
+    async def inner() -> None:
+        def work():
+            send("all")
+
+        await asyncio.get_running_loop().run_in_executor(None, work)
+
+    sagas = {one.__name__: one for one in (executor, with_partial, closure, pool, mapped, thread, nested, bound, inner)}
     with pytest.raises(SagaError, match=r"gives send to .* Write `await send\(...\)`"):
         await sagas[shape]()
     assert sent == []

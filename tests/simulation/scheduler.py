@@ -56,6 +56,9 @@ class Loop(asyncio.AbstractEventLoop):
     def get_debug(self):
         return False
 
+    def get_task_factory(self):
+        return None
+
     def is_closed(self):
         return False
 

@@ -1,6 +1,7 @@
 """Ways in which an undo could say "undone" with the effect still standing."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -146,7 +147,8 @@ async def test_a_preview_says_when_later_steps_may_explain_a_conflict(journal):
         assert ((await flow.undo(ids))["undone"], lists) == (ids[::-1], {})
 
 
-@pytest.mark.parametrize("shape", ["def", "async def", "in a list", "in a helper"])
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("shape", ["def", "async def", "in a list", "executor"])
 async def test_an_undo_that_forgets_to_await_has_not_undone(journal, shape):
     flow, seats = SagaFlow("seats", journal=journal), set()
 
@@ -163,7 +165,11 @@ async def test_an_undo_that_forgets_to_await_has_not_undone(journal, shape):
         pending = [release(seat)]
         await asyncio.sleep(0, pending)
 
-    undo = {"def": plain, "async def": forgetful, "in a list": listed, "in a helper": lambda seat: forgetful(seat)}
+    async def pooled(seat):
+        with ThreadPoolExecutor() as threads:
+            await asyncio.get_running_loop().run_in_executor(threads, release, seat)
+
+    undo = {"def": plain, "async def": forgetful, "in a list": listed, "executor": pooled}
 
     @flow.step(undo=undo[shape])
     def hold(number: str) -> str:
@@ -195,3 +201,54 @@ async def test_a_coroutine_that_other_code_drops_meanwhile_is_not_the_undos(jour
             release()
         dropped.set()
         assert (await undoing)["undone"] == [step_id]
+
+
+@pytest.mark.parametrize("packed", [lambda one: one, lambda one: {"released": one}])
+async def test_an_undo_that_returns_a_threads_future_is_waited_for(journal, packed):
+    flow = SagaFlow("seats", journal=journal)
+
+    def release():
+        raise ConnectionError("the provider is down")
+
+    with ThreadPoolExecutor() as threads:
+
+        @flow.step(undo=lambda: packed(threads.submit(release)))
+        def hold() -> None: ...
+
+        async with flow:
+            report = await flow.undo((await flow.call("hold")).step_id)
+    assert report["undone"] == [] and "the provider is down" in report["standing"][0]["reason"]
+
+
+@pytest.mark.parametrize("resource", ["dial", None])
+@pytest.mark.parametrize(("values", "said"), [("ABA", "left the same value"), ("A0", "changed it back")])
+async def test_a_value_that_a_later_step_set_is_that_steps(journal, resource, values, said):
+    flow, dial = SagaFlow("dial", journal=journal), ["0"]
+
+    @flow.step(undo=lambda was: dial.append(was), state=lambda: dial[-1], resource=resource, idempotent=True)
+    def turn(to: str) -> str:
+        dial.append(to)
+        return dial[-2]
+
+    async with flow:
+        ids = [(await flow.call("turn", {"to": to})).step_id for to in values]
+        for preview in (True, False):
+            report = await flow.undo(ids[0], preview=preview)
+            assert report["undone"] == [] and f"{ids[-1]} {said}" in report["standing"][0]["reason"]
+        assert dial == ["0", *values]
+        for preview in (True, False):
+            assert (await flow.undo(ids, preview=preview))["undone"] == ids[::-1]
+    assert dial[-1] == "0"
+
+
+async def test_a_later_step_that_left_the_same_value_elsewhere_is_no_conflict(journal):
+    flow, held = SagaFlow("seats", journal=journal), set()
+
+    @flow.step(undo=held.remove, state=lambda seat: seat in held)
+    def hold(seat: str) -> str:
+        held.add(seat)
+        return seat
+
+    async with flow:
+        first, _ = [(await flow.call("hold", {"seat": seat})).step_id for seat in ("1A", "1B")]
+        assert ((await flow.undo(first))["undone"], held) == ([first], {"1B"})

@@ -6,7 +6,7 @@ import threading
 import pytest
 from mcp.server.mcpserver.exceptions import ToolError
 
-from sagaflow_mcp import Limits, Refused, Retry, SagaFlowError
+from sagaflow_mcp import Limits, Refused, Retry, SagaFlow, SagaFlowError
 from tests.tools.kit import standing, until
 
 
@@ -239,3 +239,40 @@ async def test_a_closed_run_shows_what_stands_now(desk, provider):
     assert "Undo it, or keep it" in standing["reason"]
     await desk.undo(lost.id)
     assert (await desk.show(run_id))["standing"] == []
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_a_forgotten_await_or_a_vague_check_is_never_taken_for_success(journal):
+    flow, charged = SagaFlow("desk", journal=journal), []
+
+    async def send():
+        charged.append("charge")
+        return "receipt"
+
+    async def look_up():
+        raise Refused("no such charge")
+
+    async def unawaited_check():
+        return look_up()
+
+    async def returned() -> str:
+        return send()
+
+    async def dropped() -> str:
+        send()
+        return "receipt"
+
+    def lost() -> str:
+        raise ConnectionError
+
+    flow.step(undo=charged.clear)(returned)
+    flow.step(undo=charged.clear)(dropped)
+    for name, check in {"unawaited": unawaited_check, "none": lambda: None, "false": lambda: False}.items():
+        flow.step(undo=charged.clear, check=check, name=name)(lost)
+    async with flow:
+        assert (await flow.call("returned")).value == "receipt"
+        for name in ("dropped", "none", "false", "unawaited"):
+            with pytest.raises(SagaFlowError) as raised:
+                await flow.call(name)
+            assert raised.value.code == ("refused" if name == "unawaited" else "outcome_unknown")
+    assert charged == ["charge"]

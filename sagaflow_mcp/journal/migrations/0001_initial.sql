@@ -56,6 +56,7 @@ CREATE TABLE saga_step (
     detail_json TEXT
 );
 CREATE INDEX saga_step_status ON saga_step (status, position) WHERE status <> 'completed';
+CREATE INDEX saga_step_place ON saga_step (server, tenant, resource, position) WHERE state_after IS NOT NULL;
 -- Positions follow the clock, so they serve as the index by time. These rows are the exceptions.
 CREATE INDEX saga_step_late ON saga_step (position) WHERE position > (at + 1) * 1000000;
 
