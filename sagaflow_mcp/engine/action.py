@@ -57,6 +57,8 @@ class Action:
 
     undo: Callable[[Any], Awaitable[Any]] | None = None
     state: Hook[Any] | None = None
+    state_source: object = None  # equal for tools whose `state` reads the same thing
+    state_arguments: tuple[str, ...] = ()  # those that say which such thing
     check: Hook[Any] | None = None
     preview: Hook[Any] | None = None
     resource: Hook[Any] | None = None

@@ -2,32 +2,35 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from enum import Enum
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
+from pathlib import PurePath
 from typing import Any
-
-from pydantic import BaseModel
+from uuid import UUID
 
 from sagaflow_mcp.engine.captures import Function, assigned_by, captured
-from sagaflow_mcp.engine.jsonable import to_json
 from sagaflow_mcp.engine.vault import Vault
-from sagaflow_mcp.model.masking import is_credential_name
-from sagaflow_mcp.model.values import canonical, excess
+from sagaflow_mcp.model import masking
 
-_BYTES_MAX = 4096
+Named = Iterator[tuple[str, Any]]
+_WORDS = (str, bytes, UUID, PurePath, Enum)
+_QUANTITIES = (int, float, Decimal, date)
+_VALUES_MAX = 16  # of each variable
+_DEPTH_MAX = 3
+_CHARACTERS_MAX = 1000
 
 
 def marks(vault: Vault, run: Function, undo: Function | None) -> dict[str, str]:
-    """A hash of each plain value, by its variable. Clients and credentials may well differ after a restart."""
+    """A hash of each simple value, under its variable's name and a hash of where it lies in that variable."""
     found, own = {}, _variables_of_the_body() - assigned_by(run) - assigned_by(undo)
-    for name, value in chain(_given_to(undo, own), _given_to(run, own)):
-        secrets: set[str] = set()
-        with suppress(Exception):  # it is not JSON
-            if not is_credential_name(name) and _is_small_data(value):
-                text = canonical(to_json(value, secrets))
-                if not secrets:
-                    found[name] = vault.hash(text)[:12]
+    for variable, whole in chain(_given_to(undo, own), _given_to(run, own)):
+        for place, value in islice(_simple_values(variable, whole, own, _DEPTH_MAX), _VALUES_MAX):
+            text = str(value)[:_CHARACTERS_MAX]
+            if masking.mask_text(text) == text:  # a credential may be rotated while a run sleeps
+                found[f"{variable}:{vault.hash(place)[:6]}"] = vault.hash(text)[:10]
     return found
 
 
@@ -43,19 +46,37 @@ def _variables_of_the_body() -> set[str]:
     return names
 
 
-def _given_to(function: Function | None, own: set[str]) -> Iterator[tuple[str, Any]]:
+def _given_to(function: Function | None, own: set[str]) -> Named:
     if isinstance(function, partial):
         yield from ((f"argument {at}", value) for at, value in enumerate(function.args, 1))
         yield from function.keywords.items()
+    elif inspect.ismethod(function):
+        yield "self", function.__self__
     elif inspect.isfunction(function) and "<" in function.__qualname__:
-        code = function.__code__
+        code, assigned = function.__code__, assigned_by(function)
         yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
-        yield from ((name, one.value) for name, one in captured(function, frozenset()).items() if name in own)
+        yield from ((name, one.value) for name, one in captured(function, assigned).items() if name in own)
 
 
-def _is_small_data(value: Any) -> bool:
-    if isinstance(value, BaseModel):
-        value = vars(value)
-    elif (options := getattr(value, "__dataclass_params__", None)) and not options.frozen:
-        return False  # it may be a client, with a state of its own
-    return excess(value, max_bytes=_BYTES_MAX, max_depth=8) is None
+def _simple_values(name: str, value: Any, own: set[str], depth: int) -> Named:
+    if masking.is_credential_name(name):
+        return
+    if isinstance(value, _WORDS + _QUANTITIES):
+        yield name, value
+    elif depth:
+        for part, item in islice(_parts(value, own), _VALUES_MAX):
+            yield from ((f"{name}/{place}", one) for place, one in _simple_values(part, item, own, depth - 1))
+
+
+def _parts(value: Any, own: set[str]) -> Named:
+    """A step does not run again at a replay, so what it may have changed in passing must not count."""
+    if isinstance(value, dict):
+        yield from ((str(key), item) for key, item in value.items())
+    elif isinstance(value, tuple) or (isinstance(value, list) and len(value) == 1):  # a longer one may get sorted
+        yield from ((str(at), item) for at, item in enumerate(value))
+    elif inspect.isroutine(value) or isinstance(value, partial):
+        yield from _given_to(value, own)
+    elif not (inspect.ismodule(value) or inspect.isclass(value)):
+        for name, item in getattr(value, "__dict__", {}).items():  # its other numbers may be a client's counters
+            if not name.startswith("_") and (isinstance(item, _WORDS) or name.endswith(("id", "number"))):
+                yield name, item

@@ -82,7 +82,10 @@ def configure(
     _check_kinds(name, options)
     if state := options.get("state"):
         action.state = _in_thread(state, _picker(name, "state", state, parameters))
-        action.states = TypedCodec(hints(state).get("return", Any))
+        action.states, code = TypedCodec(hints(state).get("return", Any)), getattr(state, "__code__", None)
+        action.state_source = (code.co_code, code.co_names, code.co_consts, code.co_freevars) if code else state
+        asked = _signature(name, "state", state) or ()
+        action.state_arguments = tuple(one.name for one in asked if one.name in parameters)
     if check := options.get("check"):
         action.check = _in_thread(check, _picker(name, "check", check, parameters))
     if preview := options.get("preview"):

@@ -9,6 +9,7 @@ from sagaflow_mcp.engine.snapshots import hash_of, pieces_of
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import SagaFlowError
 
+FILES = "files"  # the `state_source` of such a tool
 _FILE_BYTES_MAX = 256 * 1024
 _FILES_MAX = 20
 

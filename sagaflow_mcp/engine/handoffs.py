@@ -26,10 +26,12 @@ def refuse(body: Callable[..., Any]) -> None:
     for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
         with suppress(ValueError):  # not bound yet
             known[name] = cell.cell_contents
+    names = (one for one in ast.walk(tree) if isinstance(one, ast.Name))
+    shadowed = {one.id for one in names if isinstance(one.ctx, ast.Store)}
     tools = {
         name: name
         for name, value in known.items()
-        if inspect.isfunction(value) and getattr(value, "is_def_write", False) and name not in body.__code__.co_varnames
+        if inspect.isfunction(value) and getattr(value, "is_def_write", False) and name not in shadowed
     }
     for variable, source in _bindings(tree.body[0]):  # as in `job = partial(send, "all")`
         if tool := next(filter(None, map(tools.get, _not_yet_called(source))), None):
@@ -62,7 +64,9 @@ def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
     """Each call that starts a thread, with each name in its arguments. An inner function may be a step's own."""
     for child in ast.iter_child_nodes(node):
         called = getattr(child.func, "attr", getattr(child.func, "id", "")) if isinstance(child, ast.Call) else ""
-        if called in _STARTERS and not ast.unparse(child).startswith("map("):
+        # What is awaited is an async helper, unless it is the loop's own way to a thread.
+        is_async = isinstance(node, ast.Await) and called != "run_in_executor"
+        if called in _STARTERS and not is_async and not ast.unparse(child).startswith("map("):
             yield from ((called, name) for name in _not_yet_called(child))
         elif not isinstance(child, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
             yield from _handed_over(child)
@@ -71,6 +75,6 @@ def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
 def _not_yet_called(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Name | ast.Lambda | ast.FunctionDef):
         yield from (one.id for one in ast.walk(node) if isinstance(one, ast.Name))
-    elif not isinstance(node, ast.Await):
+    elif not isinstance(node, ast.Await | ast.Attribute):
         for child in [*node.args, *node.keywords] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
             yield from _not_yet_called(child)

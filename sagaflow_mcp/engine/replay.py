@@ -29,10 +29,11 @@ async def has_same_arguments(work: Work, step: Step) -> bool:
     return _holds(earlier.identity, arguments.identity)
 
 
-def changed_capture(action: Action, step: Step) -> str | None:
+def changed_capture(action: Action, step: Step) -> str:
     """A variable of a `step()`'s closures that held something else when the step was recorded."""
     recorded = step.detail.get("captured", {}) if action.captured else {}
-    return next((name for name, mark in (action.captured or {}).items() if recorded.get(name, mark) != mark), None)
+    changed = (place for place, mark in (action.captured or {}).items() if recorded.get(place, mark) != mark)
+    return next(changed, "").rpartition(":")[0]
 
 
 def _holds(whole: Any, part: Any) -> bool:

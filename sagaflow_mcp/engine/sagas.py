@@ -88,7 +88,7 @@ def _put_away(tx: Transaction, engine: Engine, run_id: str, why: Parked | Drifte
     if isinstance(why, Drifted):
         flag = (
             f"its saga's body no longer does what it did ({why}): its code changed, or it depends on a clock, "
-            "a random value or the order of a set. Restore the code, or cancel the run"
+            "a random value, the order of a set, or what a step changed in memory. Restore the code, or cancel the run"
         )
         since = run.touched_at if run.flag else tx.now
         soonest, latest = _DRIFT_RETRY_SECONDS

@@ -73,7 +73,7 @@ class Reversal:
         action = hooks.action_of(engine, step._replace(target=run.target))
         if action is None or action.undo is None:
             if "origin" in step.detail:
-                return "its undo lived only in a closure, which this process does not have"
+                return "its undo lived only in a closure, which this process does not have and could not replay"
             return f"this server no longer has an undo for {step.tool}"
         try:
             work = await Work.of(engine, action, step)
@@ -105,21 +105,20 @@ class Reversal:
 
     async def verdict(self, now: State | None, going_first: Collection[str] = ()) -> Verdict:
         """What to do, given what `state` shows. In a preview, `going_first` are the steps undone before this one."""
-        engine, action, step = self.work.engine, self.work.action, self.step
-        if now is not None and not now.same(self.after) and not engine.is_mine(step):
+        work, action, step = self.work, self.work.action, self.step
+        if now is not None and not now.same(self.after) and not work.engine.is_mine(step):
             # It may never have been done here, so nothing here may be called undone or be overwritten.
             why = "conflict: under this other target `state` does not show what the step left, so nothing was touched"
             return "unknown" if step.undo_in_doubt else "conflict", why
         if now is not None and self._changed_state and now.same(self.work.before):
-            if step.undo_in_doubt or not (later := await later_work.that_put_it_back(engine, step, going_first)):
-                return "undone"
-            return "conflict", f"conflict: the later step {later} changed it back and still stands. Undo that first"
-        not_undone = now is not None and self._changed_state and now.same(self.after) and not self._may_yet_show
-        if step.undo_in_doubt and not (not_undone or action.undo_retry_safe):
+            later = not step.undo_in_doubt and await later_work.that_left(work, step, step.state_before, going_first)
+            return _comes_first(later, "changed it back") if later else "undone"
+        as_left = now is not None and self._changed_state and now.same(self.after)
+        if step.undo_in_doubt and not ((as_left and not self._may_yet_show) or action.undo_retry_safe):
             return "unknown", self._in_doubt("a second one could do harm")
-        as_left = now is not None and self._changed_state and now.same(self.after) and not step.undo_in_doubt
-        if as_left and not self.force and (later := await later_work.that_left_the_same(engine, step, going_first)):
-            return "conflict", f"conflict: the later step {later} left the same value and still stands. Undo that first"
+        may_be_anothers = as_left and not step.undo_in_doubt and not self.force
+        if later := may_be_anothers and await later_work.that_left(work, step, step.state_after, going_first):
+            return _comes_first(later, "left the same value")
         if action.state is None or (now is not None and now.same(self.after)) or (self.force and now):
             return "undo"
         if now is None:
@@ -231,6 +230,10 @@ class Reversal:
                 owner = engine.owner.id
                 engine.journal.write(lambda tx: _take_back(tx, step, self.run, owner), sync=False, keep=True)
             raise
+
+
+def _comes_first(later: str, what_it_did: str) -> Verdict:
+    return "conflict", f"conflict: the later step {later} {what_it_did} and still stands. Undo that first"
 
 
 def _take_back(tx: Transaction, step: Step, run: Run, owner: str) -> None:

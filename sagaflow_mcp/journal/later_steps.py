@@ -1,40 +1,29 @@
 """Looking past a step, at what was written after it."""
 
-from typing import Any
-
-from sagaflow_mcp.journal.queries import STEP, Query, all_steps, column, value
+from sagaflow_mcp.journal.queries import STEP, Query, all_steps, value
 from sagaflow_mcp.model.records import PENDING, WITHOUT_EFFECT, Step
 
+_LOOKED_AT_MAX = 1000
 _CHANGED_NOTHING = ", ".join(f"'{status}'" for status in PENDING + WITHOUT_EFFECT if status != "undone")
 
 
-def _standing_after(step: Step, select: str, where: str, *params: str | None) -> tuple[str, list[Any]]:
-    """The steps with `state` that began after this one and still stand, latest first."""
-    sql = f"""{select} WHERE s.state_after IS NOT NULL AND s.server = ? AND s.tenant = ? AND s.position > ?
+def _standing_after(step: Step, where: str, *params: str | None) -> Query[list[Step]]:
+    """The latest steps with `state` that began after this one and still stand."""
+    sql = f"""{STEP} WHERE s.state_after IS NOT NULL AND s.server = ? AND s.tenant = ? AND s.position > ?
               AND coalesce(s.began, s.position) > ? AND s.status IN ('completed', 'undo_failed') AND {where}
-              ORDER BY s.position DESC"""
-    return sql, [step.server, step.tenant, step.position, step.start_order[0], *params]
+              ORDER BY s.position DESC LIMIT {_LOOKED_AT_MAX}"""
+    return Query(sql, (step.server, step.tenant, step.position, step.start_order[0], *params), all_steps)
 
 
-def _ids_in_its_place(step: Step, where: str, left: str | None, sign: str, value: str | None) -> Query[list[str]]:
-    """With no resource, only the tool and one more `sign` show that it is the same place."""
-    place, params = "s.resource = ?", [step.resource]
+def leaving(step: Step, state: str | None) -> Query[list[Step]]:
+    """Those on its resource, or like it on none, that left this state."""
     if step.resource is None:
-        place, params = f"s.resource IS NULL AND s.tool = ? AND {sign} = ?", [step.tool, value]
-    return Query(*_standing_after(step, "SELECT s.id FROM saga_step s", f"{where} AND {place}", left, *params), column)
-
-
-def leaving_the_same(step: Step) -> Query[list[str]]:
-    return _ids_in_its_place(step, "s.state_after = ?", step.state_after, "s.args", step.args)
-
-
-def resetting(step: Step) -> Query[list[str]]:
-    changed_to = "s.state_before <> s.state_after AND s.state_after = ?"
-    return _ids_in_its_place(step, changed_to, step.state_before, "s.state_before", step.state_after)
+        return _standing_after(step, "s.resource IS NULL AND s.state_after = ?", state)
+    return _standing_after(step, "s.resource = ? AND s.state_after = ?", step.resource, state)
 
 
 def with_no_resource(step: Step) -> Query[list[Step]]:
-    return Query(*_standing_after(step, STEP, "s.resource IS NULL"), all_steps)
+    return _standing_after(step, "s.resource IS NULL")
 
 
 def later_write(step: Step, *, in_flight: bool = False) -> Query[str | None]:

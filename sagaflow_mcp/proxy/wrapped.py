@@ -10,6 +10,7 @@ from mcp.types import CallToolResult, TextContent
 from sagaflow_mcp.engine.action import Action, Arguments, Codec, Hook
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.current import current_step
+from sagaflow_mcp.engine.file_states import FILES
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import CannotUndo, Refused, RefusedIfUnchanged, SagaFlowError
 from sagaflow_mcp.model.values import canonical
@@ -72,6 +73,7 @@ class WrappedTool:
             results=_Results(),
             undo=self._files.undo if self._files else self._undo if is_step else None,
             state=self._state if has_state else None,
+            state_source=FILES if self._files else (self.upstream.name, rule.state),
             check=self._check if has_state else None,
             check_proves_state=True,
             approve=self._approve,

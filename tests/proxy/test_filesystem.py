@@ -342,3 +342,18 @@ async def test_a_dry_run_keeps_no_password_that_its_write_would_mask(wrap, root,
         await reads.save(engine)
         [read] = await engine.journal.search(Search(reads=True))
     assert read.tool == "edit_file" and "hunter2" not in read.args
+
+
+async def test_a_file_that_later_moves_put_in_a_writes_place_is_not_overwritten(wrap, root, server):
+    (root / "twin.txt").write_text("same")
+    (root / "twin.txt").chmod((root / "utf8.txt").stat().st_mode)
+    original = picture(root)
+    async with wrap(server) as agent:
+        steps = [
+            await agent.do("write_file", path="utf8.txt", content="same"),
+            await agent.do("move_file", source="utf8.txt", destination="away.txt"),
+            await agent.do("move_file", source="twin.txt", destination="utf8.txt"),
+        ]
+        assert steps[2] in (await agent.undo(steps[0]))["standing"][0]["reason"]
+        await agent.undo_all(*steps)
+    assert picture(root) == original

@@ -268,9 +268,18 @@ async def test_a_flagged_run_can_be_cancelled(flow, shop, put):
     assert await trail(flow, handle.run_id) == ["put undone", "put#2 undone", "put#3 undone", "go withdrawn"]
 
 
-@pytest.mark.parametrize("given_by", ["default", "closure", "partial", "helper", "undo"])
+class Job:
+    def __init__(self, name, pay):
+        self.name, self.pay, self.calls = name, pay, 0
+
+    def run(self):
+        self.calls += 1
+        self.pay({"name": self.name})
+
+
+@pytest.mark.parametrize("given_by", ["default", "closure", "partial", "helper", "undo", "inner", "object", "method"])
 async def test_a_loop_that_replays_in_another_order_pays_nobody_twice(flow, given_by):
-    people, paid = [{"name": "ann"}, {"name": "bob"}], []
+    people, paid = [{"name": name, "letter": "x" * 9000} for name in ("ann", "bob")], []
 
     def pay(person):
         paid.append(person["name"])
@@ -291,6 +300,8 @@ async def test_a_loop_that_replays_in_another_order_pays_nobody_twice(flow, give
                 "closure": lambda: pay(first),
                 "partial": partial(pay, first),
             }
+            job, inner = Job(first["name"], pay), lambda: pay(first)
+            runs |= {"inner": lambda: inner(), "object": lambda: job.run(), "method": job.run}
             await step("pay", runs[given_by], undo=paid.clear)
         await wait_for_event("go")
         await pay_through_a_helper(second)
@@ -308,12 +319,16 @@ async def test_what_may_well_differ_at_a_replay_is_not_compared(flow):
 
     @flow.saga(durable=True)
     async def order() -> int:
-        client, api_token, tries = object(), f"rotated {next(wakings)}", 0
+        api_token, tries, items = f"rotated-{next(wakings)}", 0, ["b", "a"]
+        client, headers, dsn = Job("client", id), {"Authorization": api_token}, f"postgres://app:{api_token}@db/shop"
 
         def send():
             nonlocal tries
             tries += 1
-            calls.append(client and api_token)
+            client.run()
+            items.sort()
+            headers.setdefault("User-Agent", "shop")
+            calls.append(dsn + api_token)
 
         for _ in range(2):
             await step("send", send, undo=calls.clear)

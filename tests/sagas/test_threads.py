@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,6 +82,8 @@ async def test_a_body_may_use_threads_for_other_work(flow):
         loop = asyncio.get_running_loop()
         await step("both", lambda: asyncio.to_thread(ThreadPoolExecutor(1).submit(hold, "1a").result))
         await asyncio.gather(*map(hold, ["2a"]))
+        await SimpleNamespace(submit=lambda tool, seat: tool(seat)).submit(hold, "3a")
+        await loop.run_in_executor(None, len, hold.__name__)
         return await loop.run_in_executor(None, str.upper, await hold("1b"))
 
-    assert (await book(), held) == ("1B", ["1a", "2a", "1b"])
+    assert (await book(), held) == ("1B", ["1a", "2a", "3a", "1b"])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sagaflow_mcp import Refused, Retry, SagaError, SagaFlow, SagaFlowError, UsageError, step
+from sagaflow_mcp import Refused, Retry, SagaError, SagaFlow, SagaFlowError, UsageError, current_step, step
 from sagaflow_mcp.testing import MemorySink
 
 
@@ -252,3 +252,55 @@ async def test_a_later_step_that_left_the_same_value_elsewhere_is_no_conflict(jo
     async with flow:
         first, _ = [(await flow.call("hold", {"seat": seat})).step_id for seat in ("1A", "1B")]
         assert ((await flow.undo(first))["undone"], held) == ([first], {"1B"})
+
+
+async def test_with_no_resource_the_arguments_of_state_tell_the_place(journal):
+    flow, store = SagaFlow("store", journal=journal), {"k": "A"}
+
+    def put_back():
+        store[current_step().args["key"]] = current_step().before
+
+    @flow.step(undo=put_back, state=lambda key: store.get(key), idempotent=True)
+    def put(key: str, value: str) -> None:
+        store[key] = value
+
+    @flow.step(undo=put_back, state=lambda key: store.get(key), idempotent=True)
+    def clear(key: str) -> None:
+        store[key] = None
+
+    async with flow:
+        cleared = (await flow.call("clear", {"key": "k"})).step_id
+        put_again = (await flow.call("put", {"key": "k", "value": "A"})).step_id
+        await flow.call("put", {"key": "other", "value": "A"})
+        assert put_again in (await flow.undo(cleared))["standing"][0]["reason"]
+        assert (await flow.undo([cleared, put_again]))["undone"] == [put_again, cleared]
+    assert store == {"k": "A", "other": "A"}
+
+
+async def test_two_fields_of_one_resource_that_end_alike_are_no_conflict(journal):
+    flow, account = SagaFlow("accounts", journal=journal), {"active": False, "verified": False}
+
+    @flow.step(undo=lambda: account.update(active=False), state=lambda: account["active"], resource="account")
+    def activate() -> None:
+        account["active"] = True
+
+    @flow.step(undo=lambda: account.update(verified=False), state=lambda: account["verified"], resource="account")
+    def verify() -> None:
+        account["verified"] = True
+
+    async with flow:
+        first, _ = [(await flow.call(name)).step_id for name in ("activate", "verify")]
+        assert (await flow.undo(first))["undone"] == [first]
+    assert account == {"active": False, "verified": True}
+
+
+async def test_another_runs_step_of_the_same_name_is_no_conflict(journal):
+    flow, held = SagaFlow("seats", journal=journal), set()
+
+    @flow.saga
+    async def book(seat: str) -> None:
+        await step("hold", lambda: held.add(seat), undo=lambda: held.remove(seat), state=lambda: seat in held)
+
+    async with flow:
+        first, _ = [(await book.attempt(seat)).run_id for seat in ("1A", "1B")]
+        assert ((await flow.undo(first))["standing"], held) == ([], {"1B"})
