@@ -26,7 +26,7 @@ def first_broken(copy: Path, count: int) -> str | None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=20_000, help="the histories that a mutant may survive")
+    parser.add_argument("--count", type=int, default=50_000, help="the histories that a mutant may survive")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the guards whose names hold this text")
     options = parser.parse_args()
     mutants = [mutant for mutant in MUTANTS if options.only in mutant.guard]
