@@ -26,10 +26,7 @@ def with_receipt(schema: dict[str, Any]) -> dict[str, Any]:
     properties = schema.get("properties", {})
     if schema.get("type") == "object" and schema.keys() <= _PLAIN_OBJECT and RECEIPT_FIELD not in properties:
         widened = {**schema, "properties": {RECEIPT_FIELD: {"type": "object"}, **properties}}
-        required = widened.pop("required", None)
-        if required and len(properties) == 1:  # most tools, and clients check this much faster than a choice
-            widened["minProperties"] = 1
-        elif required:
+        if required := widened.pop("required", None):
             widened["anyOf"] = [{"required": required}, _RECEIPT_ALONE]
         return widened
     root = {name: _moved(schema[name]) for name in _KEPT_AT_ROOT if name in schema}

@@ -152,7 +152,7 @@ async def test_a_long_undo_lets_other_tasks_run(flow):
         turns += 1
         await asyncio.sleep(0)
     assert len(attempt.result().error.undone) == 100
-    assert len(seen) >= 6  # at least once for each 16 commits
+    assert len(seen) >= 10
 
 
 async def test_43_a_durable_start_that_cannot_be_recorded_starts_nothing(tmp_path, shop):
