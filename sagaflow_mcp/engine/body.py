@@ -114,16 +114,16 @@ class Body:
         slot = self.next_slot(prefix + action.name)
         if prefix and action.kind != "read":
             self._nested_writes[slot.seq] = prefix
-        return self.carry(self.take, slot, work)
+        return self.carry(slot, partial(self.take, slot, work))
 
-    def carry(self, take: Callable[[Slot, T], Awaitable[None]], slot: Slot, what: T) -> asyncio.Future[Any]:
+    def carry(self, slot: Slot, take: Rest) -> asyncio.Future[Any]:
         """In a task of its own, so that a sibling's failure cannot cancel an effect half way."""
-        self._tasks[slot.seq] = self.engine.spawn(self._guarded(take, slot, what))
+        self._tasks[slot.seq] = self.engine.spawn(self._guarded(slot, take))
         return slot.reply
 
-    async def _guarded(self, take: Callable[[Slot, T], Awaitable[None]], slot: Slot, what: T) -> None:
+    async def _guarded(self, slot: Slot, take: Rest) -> None:
         try:
-            await take(slot, what)
+            await take()
         except Exception as error:
             self.fail(slot, error, fatal=True)
         self.engine.forget(self._tasks.pop(slot.seq))
@@ -155,8 +155,14 @@ class Body:
                     return leaf
         return leaves[0]
 
-    def record(self, function: Callable[[Transaction], T], *, sync: bool) -> asyncio.Future[T]:
-        return self.engine.write(function, sync=sync, keep=True, on_late=self.on_journal_away)
+    def record(
+        self,
+        function: Callable[[Transaction], T],
+        *,
+        sync: bool,
+        then: Callable[[asyncio.Future[T]], None] | None = None,
+    ) -> asyncio.Future[T]:
+        return self.engine.write(function, sync=sync, keep=True, on_late=self.on_journal_away, then=then)
 
     async def take(self, slot: Slot, work: Work) -> None:
         action, intent = work.action, intents.Intent(work, slot.name)
@@ -227,12 +233,10 @@ class Body:
         self, slot: Slot, work: Work, outcome: effects.Outcome, write: Callable[[Transaction], Step]
     ) -> Rest | None:
         """An outcome is written before the body goes on, and synced with the next intent or with the close."""
-        journal = self.engine.journal
-        if journal.shared and outcome.status == "completed" and not outcome.detail and journal.send_ahead(write):
+        if outcome.status == "completed" and not outcome.detail and self.engine.journal.send_ahead(write):
             self.answer(slot, outcome.value)
         else:
-            then = partial(self._written, slot, outcome)
-            self.engine.write(write, sync=False, keep=True, on_late=self.on_journal_away, then=then)
+            self.record(write, sync=False, then=partial(self._written, slot, outcome))
         return None
 
     def _written(self, slot: Slot, outcome: effects.Outcome, writing: asyncio.Future[Step]) -> None:

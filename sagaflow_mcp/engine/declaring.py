@@ -252,8 +252,9 @@ def _to_the_end(undo: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaita
 
     async def finished(result: Any) -> None:
         left = await undo(result)
-        left = list(left.values()) if isinstance(left, dict) else left
-        for one in () if left is None else left if isinstance(left, _SEVERAL) else [left]:
+        if isinstance(left, dict):
+            left = list(left.values())
+        for one in left if isinstance(left, _SEVERAL) else [left]:
             await _resolved(asyncio.wrap_future(one) if isinstance(one, concurrent.futures.Future) else one)
 
     return lambda result: unawaited.with_strays(finished(result))

@@ -288,11 +288,11 @@ class DurableBody(Body):
     async def wait(self, name: str, seconds: float | None, event: str | None) -> Any:
         slot = self.next_slot(name)
         try:
-            return await self.carry(partial(self._wait, seconds), slot, event)
+            return await self.carry(slot, partial(self._wait, slot, seconds, event))
         finally:
             self.going.pop(slot.seq, None)  # a wait that lost a race is not a step still going
 
-    async def _wait(self, seconds: float | None, slot: Slot, event: str | None) -> None:
+    async def _wait(self, slot: Slot, seconds: float | None, event: str | None) -> None:
         step, tool = self._recorded.get(slot.seq), "sleep" if event is None else "wait_for_event"
         if step is not None and (step.kind, step.tool) != ("wait", tool):
             self._drift(f"step {slot.name} is now of another kind")

@@ -36,7 +36,7 @@ async def comparable(engine: Engine, old: Any, new: Any, arguments: Any) -> tupl
 
 
 def changed_paths(old: Any, new: Any) -> list[str]:
-    """None, unless both are states of files."""
+    """Empty, unless both are states of files."""
     if not (_lists_files(old) and _lists_files(new)):
         return []
     return [path for path in {**old["files"], **new["files"]} if old["files"].get(path) != new["files"].get(path)]

@@ -4,9 +4,9 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
+from sagaflow_mcp.engine.captures import captured
 from sagaflow_mcp.model.errors import UsageError
 
 # These do not pass on the context variable by which a tool knows that it is in a body.
@@ -22,10 +22,7 @@ def refuse(body: Callable[..., Any]) -> None:
         tree = ast.parse(textwrap.dedent(inspect.getsource(body)))
     except (OSError, SyntaxError):  # it was typed at a prompt
         return
-    known = dict(body.__globals__)
-    for name, cell in zip(body.__code__.co_freevars, body.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not bound yet
-            known[name] = cell.cell_contents
+    known = body.__globals__ | {name: one.value for name, one in captured(body, frozenset()).items()}
     names = (one for one in ast.walk(tree) if isinstance(one, ast.Name))
     shadowed = {one.id for one in names if isinstance(one.ctx, ast.Store)}
     tools = {

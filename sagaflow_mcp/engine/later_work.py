@@ -21,9 +21,10 @@ async def that_left(work: Work, step: Step, state: str | None, going_first: Coll
         brings_nothing_back = state == step.state_before == later.state_before
         if later.id not in going_first and not brings_nothing_back and await _is_same_place(work, step, later):
             return later.id
-    if work.action.state_source == FILES:  # a move has no resource, and a state of another shape
+    # A move has no resource, and a state of another shape.
+    if work.action.state_source == FILES and (moves := await engine.journal.read(later_steps.with_no_resource(step))):
         paths = await _changed_by(engine, step)
-        for later in await engine.journal.read(later_steps.with_no_resource(step)):
+        for later in moves:
             if later.id not in going_first and paths & await _changed_by(engine, later):
                 return later.id
     return None

@@ -31,8 +31,10 @@ async def has_same_arguments(work: Work, step: Step) -> bool:
 
 def changed_capture(action: Action, step: Step) -> str:
     """A variable of a `step()`'s closures that held something else when the step was recorded."""
-    recorded = step.detail.get("captured", {}) if action.captured else {}
-    changed = (place for place, mark in (action.captured or {}).items() if recorded.get(place, mark) != mark)
+    if not action.captured:
+        return ""
+    recorded = step.detail.get("captured", {})
+    changed = (place for place, mark in action.captured.items() if recorded.get(place, mark) != mark)
     return next(changed, "").rpartition(":")[0]
 
 

@@ -1,7 +1,5 @@
 """A file's bytes in the journal: sealed, and in pieces, so that a large file is never copied whole."""
 
-from itertools import count
-
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.transaction import Transaction
@@ -27,10 +25,10 @@ def keep(tx: Transaction, engine: Engine, contents: dict[str, bytes], step_id: s
 
 async def pieces_of(engine: Engine, digest: str) -> list[bytes] | None:
     """All that the journal keeps under a file's hash, or None. It never gives out another kind of value."""
+    if not digest.startswith(_PREFIX) or "/" in digest:
+        return None
     pieces: list[bytes] = []
-    for number in count() if digest.startswith(_PREFIX) and "/" not in digest else ():
-        if (sealed := await engine.journal.read(queries.blob(_name(digest, number)))) is None:
-            break
+    while (sealed := await engine.journal.read(queries.blob(_name(digest, len(pieces))))) is not None:
         pieces.append(engine.vault.unseal(bytes(sealed)))
         if len(pieces[-1]) != PIECE_BYTES:
             return pieces

@@ -25,8 +25,6 @@ _WAL_BYTES_KEPT = 16 * 1024 * 1024
 # A commit writes a few small rows, each on a page of its own. Smaller pages still would slow large values.
 _PAGE_BYTES = 2048
 _WAL_PAGES = 4000
-# Without an adapter, sqlite3 raises and swallows an error for each null that it binds. This one gives None again.
-sqlite3.register_adapter(type(None), {None: None}.get)
 _ADVICE: dict[int, str] = {
     sqlite3.SQLITE_FULL: "cannot be written: the disk is full. Free some space",
     sqlite3.SQLITE_READONLY: "is read-only. Give this user write access to the file and its folder",

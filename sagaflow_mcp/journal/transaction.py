@@ -186,8 +186,7 @@ class Transaction:
         if not step.position:
             step = Step._make((self.next_position(), *step[1:]))
         self.put(*_add_step(step))
-        if type(step.args) is Large or type(step.state_before) is Large:
-            self.keep_blobs(step.id, step.args, step.state_before)
+        self.keep_blobs(step.id, step.args, step.state_before)
         self.moved.append(step)
         return step
 
