@@ -10,8 +10,7 @@ if [ ! -x "$servers/node_modules/.bin/conformance" ]; then
     @modelcontextprotocol/server-memory@2026.8.31 \
     @modelcontextprotocol/conformance@0.2.0-alpha.12
 fi
-if [ ! -x "$servers/git/bin/mcp-server-git" ]; then
-  python3 -m venv "$servers/git"
-  "$servers/git/bin/pip" install -q mcp-server-git==2026.10.19
-fi
+[ -x "$servers/git/bin/pip" ] || python3 -m venv "$servers/git"
+# GitPython 3.3 refuses a Git older than 2.52, which is newer than Debian's.
+"$servers/git/bin/pip" install -q mcp-server-git==2026.10.19 gitpython==3.2.1
 export SAGAFLOW_TEST_SERVERS="$servers"
