@@ -96,11 +96,17 @@ class Jwt(_Settings):
     def _published_keys(self) -> jwt.PyJWKClient:
         return jwt.PyJWKClient(str(self.jwks_url), timeout=5)
 
+    def _key_for(self, token: str) -> jwt.Key | jwt.PyJWK:
+        if self.public_key is None:
+            return self._published_keys.get_signing_key_from_jwt(token)
+        # The token only chooses among the algorithms that fit this key, and `decode` refuses one that is not listed.
+        return jwt.Key.load(self.public_key, jwt.get_unverified_header(token).get("alg", ""))
+
     def verified_claims(self, token: str) -> dict[str, Any]:
         """May fetch the issuer's keys, so it blocks."""
         return jwt.decode(
             token,
-            self.public_key or self._published_keys.get_signing_key_from_jwt(token),
+            self._key_for(token),
             algorithms=_ALGORITHMS,
             audience=self.audience,
             issuer=self.issuer,

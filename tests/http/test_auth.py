@@ -9,7 +9,7 @@ import time
 import jwt
 import pytest
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken
 from mcp.server.auth.settings import AuthSettings
@@ -24,17 +24,20 @@ from tests.console.support import serving
 from tests.http.support import AUTH, agent, caller, receipt, token
 
 KEY, OTHER_KEY = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-PEM = (
-    KEY.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
-)
 ISSUER = {"issuer": "https://issuer.example", "audience": "shop"}
 SECRET = "planted-0123456789abcdef"
+
+
+def pem(key):
+    public = key.public_key()
+    return public.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
 
 
 def signed(key=KEY, algorithm="ES256", **changes):
     claims = {"iss": ISSUER["issuer"], "aud": "shop", "sub": "assistant", "tenant": "north", "exp": time.time() + 900}
     claims = {name: value for name, value in (claims | changes).items() if value is not None}
-    return jwt.encode(claims, key, algorithm, headers={"kid": "one"})
+    load = jwt.Key.from_secret if algorithm == "HS256" else jwt.Key.load
+    return jwt.encode(claims, key and load(key, algorithm), algorithm, headers={"kid": "one"})
 
 
 async def test_a_jwt_gives_tenant_actor_and_role_through_the_issuers_published_keys(serve):
@@ -66,16 +69,26 @@ async def test_a_jwt_gives_tenant_actor_and_role_through_the_issuers_published_k
 
 
 async def test_a_jwt_that_is_wrong_in_any_way_is_refused(caplog):
-    auth = Auth(jwt=Jwt(**ISSUER, public_key=PEM))
+    auth = Auth(jwt=Jwt(**ISSUER, public_key=pem(KEY)))
     assert (await auth.verify_token(signed())).subject == "assistant"
     changes = [{name: None} for name in ("exp", "iss", "aud", "sub", "tenant")]
     changes += [{"exp": 1}, {"nbf": time.time() + 900}, {"iss": "https://issuer"}, {"aud": "other"}]
     changes += [{"tenant": tenant} for tenant in ("", " ", ["north"], True, "a\nb")]
     wrong = [signed(**change) for change in changes]
-    wrong += [signed(OTHER_KEY), signed(None, "none"), signed("s" * 32, "HS256"), "", "a.b.c", "é"]
+    wrong += [signed(OTHER_KEY), signed(None, "none"), signed(pem(KEY), "HS256"), "", "a.b.c", "é"]
     for bearer in wrong:
         assert await auth.verify_token(bearer) is None, bearer
     assert "its claim 'tenant'" in caplog.text and wrong[0] not in caplog.text
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+async def test_a_public_key_of_any_kind_admits_only_its_own_tokens():
+    keys = {"ES256": KEY, "EdDSA": ed25519.Ed25519PrivateKey.generate()}
+    keys["RS256"] = keys["PS384"] = rsa.generate_private_key(65537, 2048)
+    for trusted in keys.values():
+        auth = Auth(jwt=Jwt(**ISSUER, public_key=pem(trusted)))
+        for algorithm, key in keys.items():
+            assert bool(await auth.verify_token(signed(key, algorithm))) == (key is trusted), algorithm
 
 
 async def test_a_file_gives_tokens_by_value_by_variable_or_by_hash(tmp_path, monkeypatch):
