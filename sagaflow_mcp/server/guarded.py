@@ -25,7 +25,7 @@ from sagaflow_mcp.engine.work import Work
 from sagaflow_mcp.engine.worker import Worker
 from sagaflow_mcp.journal.location import STARTED_FOR_WORK
 from sagaflow_mcp.model.errors import NeedsInput, SagaFlowError, UsageError
-from sagaflow_mcp.server import desktop, replies
+from sagaflow_mcp.server import desktop, replies, stdio
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
 from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.gateway import Gateway, Reply
@@ -73,12 +73,12 @@ class GuardedServer:
     def run(self, transport: Literal["stdio", "streamable-http"], options: dict[str, Any]) -> None:
         if os.environ.get(STARTED_FOR_WORK):  # it opens no port, and ends when its starter closes stdin
             self.background_delay = 0
-            self.server.run("stdio")
+            stdio.run(self.server._lowlevel_server)
         elif transport == "stdio":
             if options:
                 raise UsageError(f'{", ".join(options)}: these are for run("streamable-http"), not for stdio.')
             desktop.notify_of_proposals(self.engine)
-            self.server.run("stdio")
+            stdio.run(self.server._lowlevel_server)
         elif transport == "streamable-http":
             from sagaflow_mcp.server import http  # a stdio server starts sooner without it
 
