@@ -67,7 +67,16 @@ class Committer:
 
     def attempt(self, batch: list[Write], sync: bool, wait: float, careful: bool = False) -> Transaction | Exception:
         """The committed transaction, or what stopped it. Each write then holds its own result or error."""
-        driver, shared, sound, tx = self._driver, self._shared, batch, None
+        outcome = self.stage(batch, sync, wait, careful)
+        if not isinstance(outcome, Exception):
+            outcome = self.commit(batch, sync, outcome)
+        if isinstance(outcome, Misjudged) and not careful:
+            return self.attempt(batch, sync, wait, careful=True)
+        return outcome
+
+    def stage(self, batch: list[Write], sync: bool, wait: float, careful: bool = False) -> Transaction | Exception:
+        """Run the writes, and leave their transaction open for `commit`."""
+        shared, sound, tx = self._shared, batch, None
         try:
             while True:
                 if shared is not None:
@@ -75,22 +84,20 @@ class Committer:
                 else:
                     tx = Transaction(self._local.begin(sync=sync, wait=wait), self._now(), self._position)
                 if (spoilt := self._run(sound, tx)) is None:
-                    break
-                driver.rollback()
+                    return tx
+                self._driver.rollback()
                 if shared is not None and not careful:
                     raise Misjudged
                 sound = [write for write in sound if write is not spoilt]
-            started, self.is_with_disk = time.perf_counter(), shared is None
-            driver.commit()
         except Exception as error:
-            driver.rollback()
-            if tx is not None:  # never used again, so that no later row can be taken for one of these
-                self._position = tx.position
-            if isinstance(error, Misjudged) and not careful:
-                return self.attempt(batch, sync, wait, careful=True)
-            if isinstance(error, AnswerLost) and tx is not None:
-                self.in_doubt = (batch, tx)
-            return shared.recover(error) if shared else error
+            return self._abandon(batch, tx, error)
+
+    def commit(self, batch: list[Write], sync: bool, tx: Transaction) -> Transaction | Exception:
+        started, self.is_with_disk = time.perf_counter(), self._shared is None
+        try:
+            self._driver.commit()
+        except Exception as error:
+            return self._abandon(batch, tx, error)
         finally:
             self.is_with_disk = False
         self._position = tx.position
@@ -102,6 +109,14 @@ class Committer:
                 took = min(time.perf_counter() - started, 3 * QUICK_COMMIT_SECONDS)
                 self._sync_seconds += (took - self._sync_seconds) / 8
         return tx
+
+    def _abandon(self, batch: list[Write], tx: Transaction | None, error: Exception) -> Exception:
+        self._driver.rollback()
+        if tx is not None:  # never used again, so that no later row can be taken for one of these
+            self._position = tx.position
+            if isinstance(error, AnswerLost):
+                self.in_doubt = (batch, tx)
+        return self._shared.recover(error) if self._shared else error
 
     def _run(self, batch: list[Write], tx: Transaction) -> Write | None:
         """The write that failed half way, if one did: the others must run again without it."""

@@ -166,14 +166,17 @@ class Writer:
         if not self._waiting:
             return
         batch, self._waiting = self._waiting, []
-        sync = any(map(_wants_sync, batch))
-        if self.shared is None and (self._thread is None or not sync or self._committer.syncs_are_quick):
-            outcome = self._committer.attempt(batch, sync, 0.0)
-            if self._thread is None or not isinstance(outcome, Busy):
-                return self._finish(batch, outcome)
-        self._off_loop(
-            loop, batch, partial(self._committer.attempt, batch, sync, _LOCK_WAIT_SECONDS), partial(self._finish, batch)
-        )
+        sync, committer = any(map(_wants_sync, batch)), self._committer
+        staged = None if self.shared is not None else committer.stage(batch, sync, 0.0)
+        if staged is None or (isinstance(staged, Busy) and self._thread is not None):
+            job = partial(committer.attempt, batch, sync, _LOCK_WAIT_SECONDS)
+        elif isinstance(staged, Exception):
+            return self._finish(batch, staged)
+        elif self._thread is None or not (sync and staged.writes) or committer.syncs_are_quick:
+            return self._finish(batch, committer.commit(batch, sync, staged))
+        else:  # only the wait for the disk goes: on a thread, each statement would have to win the GIL back
+            job = partial(committer.commit, batch, sync, staged)
+        self._off_loop(loop, batch, job, partial(self._finish, batch))
 
     def _off_loop(
         self, loop: asyncio.AbstractEventLoop, batch: list[Write], job: Callable[[], T], then: Callable[[T], None]
