@@ -193,12 +193,12 @@ async def rate(saga, seconds, in_flight, fails):
     return count / elapsed
 
 
-async def main(name, folder, seconds, *workloads):
+async def main(contestant, folder, seconds, *workloads):
     logging.disable(logging.CRITICAL)
-    saga = await globals()[name](Path(folder))
+    saga = await contestant(Path(folder))
     await rate(saga, 0.3, 1, False)
     print(json.dumps({one: await rate(saga, float(seconds), *WORKLOADS[one]) for one in workloads}), flush=True)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(main(globals()[sys.argv[1]], *sys.argv[2:]))

@@ -11,21 +11,22 @@ from collections import defaultdict
 
 from benchmarks.common import HERE, peers_python
 
-CONTESTANTS = ["sagaflow", "agent_saga", "safeact", "dbos", "floor", "own_sql"]
+PEERS, OWN_FLOORS = ["agent_saga", "safeact", "dbos"], ["own_sql", "straight_line"]
+FLOORS = ["floor", *OWN_FLOORS]
 TITLES = {
     "one": "One at a time",
     "many": "64 in flight",
     "fails": "Third step fails",
     "slow": "64 in flight, 2 ms added to each sync",
 }
-LABELS = {"floor": "bare sqlite3", "own_sql": "our SQL alone", "dbos": "DBOS"}
+LABELS = {"floor": "bare sqlite3", "own_sql": "our SQL alone", "straight_line": "straight line", "dbos": "DBOS"}
 SECONDS = 1.0
 
 
 def turn(name, folder, workloads, environment=None):
-    python = sys.executable if name in ("sagaflow", "floor", "own_sql") else peers_python(folder)
+    python = peers_python(folder) if name in PEERS else sys.executable
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        script = [HERE / "own_sql.py"] if name == "own_sql" else [HERE / "contestants.py", name]
+        script = [HERE / f"{name}.py"] if name in OWN_FLOORS else [HERE / "contestants.py", name]
         command = [python, *script, scratch, str(SECONDS), *workloads]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment, cwd=scratch).stdout
     return json.loads(printed.splitlines()[-1])
@@ -44,10 +45,10 @@ def run(options):
     samples = defaultdict(lambda: defaultdict(list))
     slow = slow_disk(options.folder)
     for _ in range(options.rounds):
-        for name in CONTESTANTS:
+        for name in ("sagaflow", *PEERS, *FLOORS):
             for workload, rate in turn(name, options.folder, ["one", "many", "fails"]).items():
                 samples[workload][name].append(rate)
-        for name in ("sagaflow", "agent_saga", "own_sql") if slow else ():
+        for name in ("sagaflow", "agent_saga", *OWN_FLOORS) if slow else ():
             samples["slow"][name].append(turn(name, options.folder, ["many"], slow)["many"])
     rates = {work: {name: statistics.median(all) for name, all in by.items()} for work, by in samples.items()}
     for workload, by_name in rates.items():
@@ -66,7 +67,7 @@ def chart(rates):
         y += 24
         for name, rate in by_name.items():
             width = 400 * rate / max(by_name.values())
-            colour = {"sagaflow": "#2563eb", "floor": "#d4d4d8", "own_sql": "#d4d4d8"}.get(name, "#8b8b94")
+            colour = "#8b8b94" if name in PEERS else "#d4d4d8" if name in FLOORS else "#2563eb"
             label = LABELS.get(name, name.replace("_", "-"))
             shapes += [
                 f'<text x="112" y="{y + 12}" text-anchor="end">{label}</text>',
