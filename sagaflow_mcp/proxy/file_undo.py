@@ -72,10 +72,13 @@ class FileUndo:
             return now
         with suppress(UnicodeEncodeError):  # servers differ in what they write then
             meant = content.encode()
-            spellings = {meant, meant.replace(b"\n", os.linesep.encode())}
-            if not any(len(one) == node["size"] and self._hash(one) == node["hash"] for one in spellings):
+            if not self._holds(node, meant):
                 return {**now, "files": {**now["files"], path: {**node, "size": len(meant), "hash": self._hash(meant)}}}
         return now
+
+    def _holds(self, node: dict[str, Any], content: bytes) -> bool:
+        spellings = {content, content.replace(b"\n", os.linesep.encode())}
+        return any(len(one) == node.get("size") and self._hash(one) == node.get("hash") for one in spellings)
 
     async def _read_again(self, before: State) -> trees.Reader:
         if before["host"] != self._host:
@@ -145,7 +148,7 @@ class FileUndo:
         if rule.content and len(paths) == 1 and isinstance(content := arguments.get(rule.content), str):
             written, was = files[paths[0]] or {}, before["files"][paths[0]]
             same_mode = was is None or was.get("mode") == written.get("mode")
-            return same_mode and written.get("hash") == self._hash(content.encode(errors="replace"))
+            return same_mode and self._holds(written, content.encode(errors="replace"))
         return False
 
     async def undo(self, _result: Any) -> None:
