@@ -32,7 +32,7 @@ async def over_stdio(proxy: Proxy) -> None:
     proxy.remember_launch()
     desktop.notify_of_proposals(proxy.engine)
     for_work = bool(os.environ.get(STARTED_FOR_WORK))
-    with Stdio() as stdio:
+    async with Stdio() as stdio:
         if not for_work:
             proxy.offers = _capabilities(await stdio.peek(_OPENING_SECONDS))
         async with proxy:

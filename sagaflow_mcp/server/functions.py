@@ -19,6 +19,7 @@ from sagaflow_mcp.engine.jsonable import TypedCodec, hints
 from sagaflow_mcp.model.errors import NeedsInput, Refused, UsageError
 from sagaflow_mcp.model.values import SCALARS
 from sagaflow_mcp.server.parameters import Parameters
+from sagaflow_mcp.server.replies import sendable
 
 _REPLY = "$sagaflow:reply"
 _LITERAL = "$sagaflow:literal"
@@ -90,10 +91,14 @@ class FunctionTool:
     def _is_refusal(self, error: BaseException) -> bool:
         return is_tool_refusal(self.action, error)
 
+    def convert(self, value: Any) -> CallToolResult | InputRequiredResult:
+        result = self.tool.fn_metadata.convert_result(value)
+        return sendable(result) if isinstance(result, CallToolResult) else result
+
     def render(self, value: Any) -> CallToolResult | None:
         """The result as the SDK would send it; None if it does not fit the tool's schema."""
         try:
-            result = self.tool.fn_metadata.convert_result(value)
+            result = self.convert(value)
         except Exception:
             return None
         return result if isinstance(result, CallToolResult) else None

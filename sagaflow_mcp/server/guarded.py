@@ -198,7 +198,7 @@ class GuardedServer:
             if (question := await _attach(tool, context, arguments)) is not None:
                 return question
             answer = await calls.call(self.engine, tool.action, arguments, options)
-            return tool.tool.fn_metadata.convert_result(answer.value)
+            return tool.convert(answer.value)
         except NeedsInput as needed:
             return cast(InputRequiredResult, needed.request)
         except SagaFlowError as error:

@@ -36,6 +36,24 @@ def error(failure: SagaFlowError) -> CallToolResult:
     return CallToolResult(content=[_text(storable(str(failure)))], is_error=True, _meta={RECEIPT_META: failure.receipt})
 
 
+def _as_json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()
+
+
+def sendable(result: CallToolResult) -> CallToolResult:
+    """A lone surrogate, as in a file name that is not UTF-8, would stop the SDK's transport. It becomes `?`."""
+    if not any(block.type == "text" and not _is_unicode(block.text) for block in result.content):
+        return result
+    return CallToolResult.model_validate_json(_as_json(result.model_dump(by_alias=True, exclude_unset=True)))
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
 def record(data: dict[str, Any]) -> CallToolResult:
-    text = json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()
+    text = _as_json(data)
     return CallToolResult(content=[_text(text)], structured_content=json.loads(text))

@@ -19,16 +19,16 @@ def run(server: Server[Any]) -> None:
     """Serve until the client leaves."""
 
     async def serve() -> None:
-        with Stdio() as stdio:
+        async with Stdio() as stdio:
             await stdio.serve(server)
 
     anyio.run(serve)
 
 
 class Stdio:
-    """`with` takes both streams as the SDK does, so that a stray `print` or a child cannot touch the protocol."""
+    """It takes both streams as the SDK does, so that a stray `print` or a child cannot touch the protocol."""
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         self._incoming: asyncio.Queue[bytes] = asyncio.Queue()
         self._outgoing: SimpleQueue[str] = SimpleQueue()
         self._peeked: list[bytes] = []
@@ -46,10 +46,14 @@ class Stdio:
             self._claims.callback(release)
         return stream
 
-    def __exit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        """A client that has closed its end may still be reading, however slowly."""
         with self._claims:
             self._outgoing.put("")
-            self._writer.join(_LAST_LINES_SECONDS)
+            if kind is not None:
+                return self._writer.join(_LAST_LINES_SECONDS)
+            while self._writer.is_alive():  # polled, because Python waits at exit for a worker thread that joins
+                await asyncio.sleep(0.005)
 
     def _read(self, stdin: BinaryIO, loop: asyncio.AbstractEventLoop) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -71,8 +75,11 @@ class Stdio:
         return b"".join(self._peeked).decode(errors="replace")
 
     async def serve(self, server: Server[Any]) -> None:
-        async with stdio_server(cast(Any, self), cast(Any, self)) as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
+        with ExitStack() as afterwards:
+            async with stdio_server(cast(Any, self), cast(Any, self)) as (incoming, outgoing):
+                # Kept open, or a line that arrives as the server is interrupted would meet a broken stream.
+                afterwards.callback(incoming.clone().close)
+                await server.run(incoming, outgoing, server.create_initialization_options())
 
     async def __aiter__(self) -> AsyncIterator[str]:
         while line := self._peeked.pop() if self._peeked else await self._incoming.get():

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -19,6 +20,14 @@ def echo(text: str) -> str:
     print("from the tool", flush=True)
     subprocess.run([sys.executable, "-c", "import sys; print('the child read', len(sys.stdin.read()))"], check=True)
     return text
+
+@flow.read
+def name() -> str:
+    return "caf\\udce9.txt"
+
+@flow.step(undo=lambda: None)
+def rename() -> list[str]:
+    return [name()]
 
 flow.run()
 print("after serving")
@@ -52,6 +61,30 @@ def test_only_answers_reach_the_client_until_it_leaves(server, text):
     printed, logged = server.communicate()
     assert (server.returncode, printed.split()) == (0, [b"after", b"serving"])
     assert b"from the tool" in logged and b"the child read 0" in logged
+
+
+def test_a_client_that_has_closed_its_end_may_take_its_time_to_read(server):
+    send(server, id=1, method="tools/call", params={"name": "echo", "arguments": {"text": "x" * 1_000_000}})
+    first = server.stdout.read(1)
+    server.stdin.close()
+    time.sleep(3)
+    assert json.loads(first + server.stdout.readline())["result"]["structuredContent"]["result"] == "x" * 1_000_000
+    assert server.wait(60) == 0
+
+
+def test_a_client_that_stops_reading_and_leaves_does_not_keep_it_alive(server):
+    send(server, id=1, method="tools/call", params={"name": "echo", "arguments": {"text": "x" * 1_000_000}})
+    server.stdout.read(1)
+    server.stdin.close()
+    server.stdout.close()
+    server.wait(60)
+    assert b"Fatal Python error" not in server.stderr.read()
+
+
+def test_a_file_name_that_is_not_unicode_does_not_stop_it(server):
+    for number, (tool, wanted) in enumerate([("name", "caf?.txt"), *[("rename", ["caf?.txt"])] * 2], 1):
+        send(server, id=number, method="tools/call", params={"name": tool, "arguments": {}})
+        assert json.loads(server.stdout.readline())["result"]["structuredContent"]["result"] == wanted
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
