@@ -190,17 +190,18 @@ def rejected(step: Step) -> SagaFlowError:
     return SagaFlowError("rejected", message, step)
 
 
-def possible_duplicate(step: Step, *, other_target: bool) -> SagaFlowError:
+def possible_duplicate(step: Step, *, other_target: bool, from_python: bool = False) -> SagaFlowError:
     where = f"step {step.id} of run {step.run_id}" + (", under another target" if other_target else "")
     if step.status in PENDING or step.status == "started":
         state = "running" if step.status == "started" else "waiting for a person"
         message = f"this is already {state} as {where}. This call did not run. Check it with saga_show."
     else:
         partly = "partly " if step.kind == "saga" and step.status != "completed" else ""
+        how = "under another key" if from_python else f'with saga_repeat_of="{step.id}"'
         message = (
             f"this is already {partly}done: {where}, at {timestamp(step.ended_at or step.at)}, with the result "
             f"{_brief(step.result)}. It did not run again. Only if the user wants it a second time, repeat the "
-            f'call with saga_repeat_of="{step.id}".'
+            f"call {how}."
         )
     return SagaFlowError("possible_duplicate", message, step)
 

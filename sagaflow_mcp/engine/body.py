@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments
+from sagaflow_mcp.engine.captured_contents import CapturedContents
 from sagaflow_mcp.engine.captures import Captures
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.turns import TakeTurn
@@ -73,6 +74,10 @@ class Body:
     @cached_property
     def captures(self) -> Captures:
         return Captures()
+
+    @cached_property
+    def captured_contents(self) -> CapturedContents:
+        return CapturedContents()
 
     def hide(self, name: str) -> str:
         """A name that the body made up may hold one of its secrets."""

@@ -203,7 +203,11 @@ class _Call:
         if verdict == "rejected":
             raise answers.rejected(step)
         if verdict == "possible_duplicate":
-            raise answers.possible_duplicate(step, other_target=not engine.is_mine(step))
+            from_python = not self.options.compare
+            # Python has no saga_repeat_of, and its `except SagaError` must meet a retry as it met the first call.
+            if from_python and step.status == "undo_failed" and (await engine.run(step.run_id)).status != "completed":
+                raise await telling.saga_error(engine, step.run_id, replayed=True)
+            raise answers.possible_duplicate(step, other_target=not engine.is_mine(step), from_python=from_python)
         if step.status == "completed":
             value, has_value = await telling.stored_result(engine, self.work.action, step)
             return answers.done(step, value, has_value=has_value, replayed=True)

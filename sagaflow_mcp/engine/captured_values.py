@@ -11,13 +11,14 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from sagaflow_mcp.engine.captures import Function, assigned_by, captured
+from sagaflow_mcp.engine.captures import assigned_by, captured
+from sagaflow_mcp.engine.declaring import Function
 from sagaflow_mcp.engine.vault import Vault
 from sagaflow_mcp.model import masking
 
 Named = Iterator[tuple[str, Any]]
 _WORDS = (str, bytes, UUID, PurePath, Enum)
-_QUANTITIES = (int, float, Decimal, date)
+SIMPLE = (*_WORDS, int, float, Decimal, date)
 _VALUES_MAX = 16  # of each variable
 _DEPTH_MAX = 3
 _CHARACTERS_MAX = 1000
@@ -25,8 +26,8 @@ _CHARACTERS_MAX = 1000
 
 def marks(vault: Vault, run: Function, undo: Function | None) -> dict[str, str]:
     """A hash of each simple value, under its variable's name and a hash of where it lies in that variable."""
-    found, own = {}, _variables_of_the_body() - assigned_by(run) - assigned_by(undo)
-    for variable, whole in chain(_given_to(undo, own), _given_to(run, own)):
+    found, own = {}, variables_of_the_body() - assigned_by(run) - assigned_by(undo)
+    for variable, whole in chain(given_to(undo, own), given_to(run, own)):
         for place, value in islice(_simple_values(variable, whole, own, _DEPTH_MAX), _VALUES_MAX):
             text = str(value)[:_CHARACTERS_MAX]
             if masking.mask_text(text) == text:  # a credential may be rotated while a run sleeps
@@ -34,7 +35,7 @@ def marks(vault: Vault, run: Function, undo: Function | None) -> dict[str, str]:
     return found
 
 
-def _variables_of_the_body() -> set[str]:
+def variables_of_the_body() -> set[str]:
     """Those of the functions that led to this `step()`, as against what lies around the saga."""
     names: set[str] = set()
     frame = inspect.currentframe()
@@ -46,7 +47,7 @@ def _variables_of_the_body() -> set[str]:
     return names
 
 
-def _given_to(function: Function | None, own: set[str]) -> Named:
+def given_to(function: Function | None, own: set[str]) -> Named:
     if isinstance(function, partial):
         yield from ((f"argument {at}", value) for at, value in enumerate(function.args, 1))
         yield from function.keywords.items()
@@ -61,7 +62,7 @@ def _given_to(function: Function | None, own: set[str]) -> Named:
 def _simple_values(name: str, value: Any, own: set[str], depth: int) -> Named:
     if masking.is_credential_name(name):
         return
-    if isinstance(value, _WORDS + _QUANTITIES):
+    if isinstance(value, SIMPLE):
         yield name, value
     elif depth:
         for part, item in islice(_parts(value, own), _VALUES_MAX):
@@ -75,7 +76,7 @@ def _parts(value: Any, own: set[str]) -> Named:
     elif isinstance(value, tuple) or (isinstance(value, list) and len(value) == 1):  # a longer one may get sorted
         yield from ((str(at), item) for at, item in enumerate(value))
     elif inspect.isroutine(value) or isinstance(value, partial):
-        yield from _given_to(value, own)
+        yield from given_to(value, own)
     elif not (inspect.ismodule(value) or inspect.isclass(value)):
         for name, item in getattr(value, "__dict__", {}).items():  # its other numbers may be a client's counters
             if not name.startswith("_") and (isinstance(item, _WORDS) or name.endswith(("id", "number"))):

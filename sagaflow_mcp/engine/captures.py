@@ -8,9 +8,9 @@ from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 from sagaflow_mcp.engine.action import Action
+from sagaflow_mcp.engine.declaring import Function
 from sagaflow_mcp.model.errors import Refused, UsageError
 
-Function = Callable[..., Any]
 _UNBOUND = object()
 
 

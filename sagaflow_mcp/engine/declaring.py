@@ -7,6 +7,7 @@ import re
 import string
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from types import GeneratorType
 from typing import Any, TypedDict
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 
 from sagaflow_mcp.engine import unawaited
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
+from sagaflow_mcp.engine.code_words import words_in
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.identity import Template, comparable, one_spelling
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, to_json
@@ -76,7 +78,7 @@ def configure(
         known = ", ".join(sorted(StepOptions.__annotations__ if undo else WriteOptions.__annotations__))
         raise UsageError(f"{name} cannot take the option {min(unknown)}=. Its options are: {known}.")
     if undo is not None:
-        action.undo = _to_the_end(_of_result(name, "undo", undo))
+        action.undo = _to_the_end(name, undo)
     if not options:
         return action
     _check_kinds(name, options)
@@ -247,17 +249,27 @@ def _of_result(name: str, option: str, hook: Function, *, thread: bool = True) -
     return call if takes_result else lambda result: call()
 
 
-def _to_the_end(undo: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[None]]:
+def _to_the_end(name: str, hook: Function) -> Callable[[Any], Awaitable[None]]:
     """`lambda seats: [release(seat) for seat in seats]` has released nothing yet, if `release` is async."""
+    undo = _of_result(name, "undo", hook)
 
     async def finished(result: Any) -> None:
         left = await undo(result)
         if isinstance(left, dict):
             left = list(left.values())
         for one in left if isinstance(left, _SEVERAL) else [left]:
+            if _is_left_uncalled(one, hook):
+                raise UsageError(f"it returned {getattr(one, '__name__', 'a partial')} without calling it")
             await _resolved(asyncio.wrap_future(one) if isinstance(one, concurrent.futures.Future) else one)
 
     return lambda result: unawaited.with_strays(finished(result))
+
+
+def _is_left_uncalled(returned: Any, undo: Function) -> bool:
+    """As in `lambda: refund`. A function that the undo does not name may be what it has just removed from somewhere."""
+    if not (inspect.isfunction(undo) and (inspect.isroutine(returned) or isinstance(returned, partial))):
+        return False
+    return getattr(returned, "__name__", "partial") in words_in(undo.__code__)
 
 
 def check_undo(name: str, function: Function, undo: Function, options: StepOptions) -> None:

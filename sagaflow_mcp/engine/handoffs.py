@@ -7,16 +7,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sagaflow_mcp.engine.captures import captured
+from sagaflow_mcp.engine.code_words import words_in
 from sagaflow_mcp.model.errors import UsageError
 
 # These do not pass on the context variable by which a tool knows that it is in a body.
-_STARTERS = frozenset({"run_in_executor", "submit", "map", "Thread", "Timer"})
+_STARTERS = frozenset(
+    {"run_in_executor", "submit", "Thread", "Timer", "start_new_thread"}
+    | {"map", "map_async", "imap", "imap_unordered", "starmap", "starmap_async", "apply", "apply_async"}
+)
+_IN_THIS_THREAD = ("map(", "starmap(", "itertools.starmap(")
 
 
 def refuse(body: Callable[..., Any]) -> None:
     """Call it once the names in the body are bound. It sees only what the body itself says."""
     body = inspect.unwrap(body)
-    if not inspect.isfunction(body) or _STARTERS.isdisjoint(_names_in(body.__code__)):
+    if not inspect.isfunction(body) or _STARTERS.isdisjoint(words_in(body.__code__)):
         return
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(body)))
@@ -41,12 +46,6 @@ def refuse(body: Callable[..., Any]) -> None:
             )
 
 
-def _names_in(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
-
-
 def _bindings(body: ast.AST) -> Iterator[tuple[str, ast.AST]]:
     """Each name that the body binds, with what it is made from."""
     for node in ast.walk(body):
@@ -63,7 +62,7 @@ def _handed_over(node: ast.AST) -> Iterator[tuple[str, str]]:
         called = getattr(child.func, "attr", getattr(child.func, "id", "")) if isinstance(child, ast.Call) else ""
         # What is awaited is an async helper, unless it is the loop's own way to a thread.
         is_async = isinstance(node, ast.Await) and called != "run_in_executor"
-        if called in _STARTERS and not is_async and not ast.unparse(child).startswith("map("):
+        if called in _STARTERS and not is_async and not ast.unparse(child).startswith(_IN_THIS_THREAD):
             yield from ((called, name) for name in _not_yet_called(child))
         elif not isinstance(child, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
             yield from _handed_over(child)

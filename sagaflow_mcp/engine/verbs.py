@@ -63,6 +63,7 @@ def step(
         returns=returns,
         event_types=event_types,
     )
+    body.captured_contents.watch(action, run, undo)
     body.captures.check(action, run, undo)
     if body.durable:
         action.captured = captured_values.marks(body.engine.vault, run, undo)

@@ -1,7 +1,7 @@
 """One step's dealings with user code: its hooks, its deadline, and what is stored of their answers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from types import CoroutineType
 from typing import Any, TypeVar
 
@@ -117,6 +117,8 @@ class Work:
                 value = await (value if seconds is None else self._within_deadline(value, seconds))
                 if type(value) is not CoroutineType:
                     break
+            if type(value) in (list, tuple) and CoroutineType in map(type, value):
+                context.dropped = _close_coroutines(value)
             if context.dropped is not None and self.action.kind != "read":
                 raise UsageError(f"it called {context.dropped}() and never awaited it")
             return value  # type: ignore[no-any-return]
@@ -211,6 +213,14 @@ class Work:
         why = self.describe(error)
         cause = why if self.action.is_refusal(error) else f"its `{hook}` hook failed ({why})"
         return SagaFlowError("refused", f"{self.action.name} did not run: {cause}. Nothing was changed.")
+
+
+def _close_coroutines(values: Iterable[Any]) -> str:
+    """Returns the name of one. Left open, they would be blamed on whichever step was running when they were freed."""
+    coroutines = [one for one in values if type(one) is CoroutineType]
+    for coroutine in coroutines:
+        coroutine.close()
+    return coroutines[0].__qualname__
 
 
 def harmless_json(data: Any) -> str | None:

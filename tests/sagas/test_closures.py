@@ -1,10 +1,13 @@
 """Steps whose functions read the body's variables."""
 
 import asyncio
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from sagaflow_mcp import Refused, step
+from sagaflow_mcp import Refused, sleep, step
+from tests.sagas.kit import failure, parked
 
 
 @pytest.fixture
@@ -100,3 +103,117 @@ async def test_the_coroutines_that_an_undo_returns_are_awaited(flow, held, shape
         await step("hold", lambda: held.update("AB"), undo=lambda: shape(release(seat) for seat in "AB"))
 
     assert ((await failing(flow, body)).outcome, held) == ("compensated", set())
+
+
+@pytest.mark.parametrize("shape", ["named", "partial", "lambda", "listed"])
+async def test_an_undo_that_returns_its_function_uncalled_has_not_undone(flow, held, shape):
+    undos = {
+        "named": lambda: held.clear,
+        "partial": lambda: partial(held.discard, "A"),
+        "lambda": lambda: lambda: held.clear(),
+        "listed": lambda: [partial(held.discard, seat) for seat in "A"],
+    }
+    error = await failing(flow, lambda: step("hold", lambda: held.add("A"), undo=undos[shape]))
+    assert (error.outcome, error.undone, held) == ("failed", [], {"A"})
+    assert "without calling it" in error.standing[0]["reason"]
+
+
+async def test_an_undo_may_return_a_function_that_it_removed(flow):
+    handlers = {}
+    error = await failing(flow, lambda: step("add", lambda: handlers.update(a=print), undo=lambda: handlers.pop("a")))
+    assert (error.outcome, handlers) == ("compensated", {})
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("shape", ["key", "bound", "attribute", "nested", "whole", "partial", "grown", "list"])
+async def test_an_undo_whose_record_was_changed_in_place_is_stopped(flow, durable, shape):
+    charged, refunded = [], []
+
+    def charge(order):
+        charged.append(order["who"])
+
+    def refund(order):
+        refunded.append(order["who"])
+
+    async def body():
+        order, record, batch, amounts = {"to": {}}, SimpleNamespace(), [], {}
+        run, undo = {
+            "key": (lambda: charged.append(order["who"]), lambda _: refunded.append(order["who"])),
+            "bound": (lambda o=order: charged.append(o["who"]), lambda o=order: refunded.append(o["who"])),
+            "attribute": (lambda: charged.append(record.who), lambda: refunded.append(record.who)),
+            "nested": (lambda: charged.append(order["to"]["who"]), lambda: refunded.append(order["to"]["who"])),
+            "whole": (lambda: charge(order), lambda: refund(order)),
+            "partial": (partial(charge, order), partial(refund, order)),
+            "grown": (lambda: charged.append(max(amounts)), lambda: refunded.append(max(amounts))),
+            "list": (lambda: charged.extend(batch), lambda: refunded.extend(batch)),
+        }[shape]
+        for who in "ab":
+            order["who"] = order["to"]["who"] = record.who = who
+            batch[:], amounts[who] = [who], 5
+            await step("pay", run, undo=undo, undo_retry=1)
+
+    error = await failing(flow, body, durable=durable)
+    assert (error.outcome, error.undone, charged, refunded) == ("failed", ["pay#2"], ["a", "b"], ["b"])
+    assert "its own copy" in error.standing[0]["reason"]
+
+
+async def test_a_record_changed_in_place_is_noticed_for_a_replayed_step(flow, held, clock):
+    @flow.saga(durable=True)
+    async def book() -> None:
+        order = {}
+        for order["seat"] in "AB":
+            await step("hold", lambda: held.add(order["seat"]), undo=lambda: held.remove(order["seat"]), undo_retry=1)
+        await sleep("rest", 10)
+        raise Refused("no crew")
+
+    handle = await book.start()
+    await parked(flow, handle.run_id)
+    clock.advance(10)
+    error = await failure(handle.result(60))
+    assert (error.undone, held) == (["hold#2"], {"A"}) and "its own copy" in error.standing[0]["reason"]
+
+
+@pytest.mark.parametrize("batch", [["A"], {"A"}, {"A": 1}])
+async def test_an_undo_whose_batch_was_emptied_has_not_undone(flow, held, batch):
+    async def body():
+        seats = batch.copy()
+        await step("hold", lambda: held.update(seats), undo=lambda: held.difference_update(seats), undo_retry=1)
+        seats.clear()
+
+    assert ((await failing(flow, body)).outcome, held) == ("failed", {"A"})
+
+
+async def test_changes_in_place_that_do_not_mislead_an_undo_are_left_alone(flow, held):
+    def hold(order):
+        held.add(order["seat"])
+        return order["seat"]
+
+    async def body():
+        order, stock, stack, seats = {"seat": "A", "status": "new"}, {"left": 5}, [], ["C", "B"]
+        await step("whole", lambda: hold(order), undo=lambda: held.discard(order["seat"]))
+        order["status"], order["paid"] = "held", True
+        await step("sorted", lambda: held.update(seats), undo=lambda: held.difference_update(seats))
+        seats.sort()
+        for seat in "DE":
+            await step("state", lambda: stock.update(left=stock["left"] - 1), undo=lambda: held.discard(stock["left"]))
+            await step("stack", lambda: stack.append(1), undo=lambda: stack.pop())
+            await step("each", lambda s=seat: held.add(order and s), undo=lambda s=seat: held.discard(order and s))
+            order["status"] = seat
+        draft = {"id": "f", "token": "old"}
+        draft["id"] = await step(
+            "renamed",
+            lambda: draft["token"] and hold({"seat": draft["id"].upper()}),
+            undo=lambda: draft["token"] and held.discard(draft["id"]),
+        )
+        draft["token"] = "new"
+
+    error = await failing(flow, body)
+    assert (error.outcome, len(error.undone), held) == ("compensated", 9, set())
+
+
+async def test_a_step_that_returns_coroutines_is_not_said_to_have_happened(flow, held):
+    async def hold(seat):
+        held.add(seat)
+
+    error = await failing(flow, lambda: step("hold", lambda: [hold(seat) for seat in "AB"], undo=held.clear))
+    assert (error.code, held) == ("outcome_unknown", set()) and "hold() and never awaited it" in error.message

@@ -55,7 +55,8 @@ async def test_04_a_key_stays_held_while_anything_stands_or_is_unknown(flow, sho
     first = await failure(order(items))
     log = list(shop.log)
     clock.advance(days=400)
-    assert (await order.attempt(items)).run_id == first.run_id and shop.log == log
+    again = await failure(order(items))
+    assert (again.run_id, again.standing, again.replayed, shop.log) == (first.run_id, first.standing, True, log)
     shop.stuck.clear()
     if "lost" in items:
         await flow.resolve(first.standing[0]["step_id"], applied=False, by="reviewer")

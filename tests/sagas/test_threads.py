@@ -1,9 +1,11 @@
 """A tool that a body hands to a thread would run outside its saga."""
 
 import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +71,28 @@ async def test_a_body_that_hands_a_tool_to_a_thread_does_nothing(flow, shape):
     assert sent == []
 
 
+@pytest.mark.parametrize("shape", ["starred", "lazily", "applied"])
+async def test_a_body_that_hands_a_tool_to_a_multiprocessing_pool_does_nothing(flow, shape):
+    sent = []
+
+    @flow.irreversible
+    def send(to: str) -> None:
+        sent.append(to)
+
+    async def starred() -> None:
+        ThreadPool(1).starmap(send, [["all"]])
+
+    async def lazily() -> None:
+        list(ThreadPool(1).imap(send, ["all"]))
+
+    async def applied() -> None:
+        ThreadPool(1).apply_async(send, ["all"]).get()
+
+    with pytest.raises(SagaError, match="gives send to"):
+        await flow.saga(locals()[shape])()
+    assert sent == []
+
+
 async def test_a_body_may_use_threads_for_other_work(flow):
     held = []
 
@@ -82,8 +106,9 @@ async def test_a_body_may_use_threads_for_other_work(flow):
         loop = asyncio.get_running_loop()
         await step("both", lambda: asyncio.to_thread(ThreadPoolExecutor(1).submit(hold, "1a").result))
         await asyncio.gather(*map(hold, ["2a"]))
+        await asyncio.gather(*itertools.starmap(hold, [["2b"]]))
         await SimpleNamespace(submit=lambda tool, seat: tool(seat)).submit(hold, "3a")
         await loop.run_in_executor(None, len, hold.__name__)
         return await loop.run_in_executor(None, str.upper, await hold("1b"))
 
-    assert (await book(), held) == ("1B", ["1a", "2a", "3a", "1b"])
+    assert (await book(), held) == ("1B", ["1a", "2a", "2b", "3a", "1b"])
