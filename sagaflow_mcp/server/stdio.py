@@ -13,6 +13,8 @@ from mcp.server import Server
 from mcp.server.stdio import _claim_fd, _open_stdin_diversion, _open_stdout_diversion, stdio_server
 
 _LAST_LINES_SECONDS = 2.0
+# What a message on its way through the SDK meets when the server is interrupted. It would hide the interrupt.
+_CUT_SHORT = (anyio.BrokenResourceError, asyncio.InvalidStateError)
 
 
 def run(server: Server[Any]) -> None:
@@ -75,11 +77,14 @@ class Stdio:
         return b"".join(self._peeked).decode(errors="replace")
 
     async def serve(self, server: Server[Any]) -> None:
-        with ExitStack() as afterwards:
+        try:
             async with stdio_server(cast(Any, self), cast(Any, self)) as (incoming, outgoing):
-                # Kept open, or a line that arrives as the server is interrupted would meet a broken stream.
-                afterwards.callback(incoming.clone().close)
                 await server.run(incoming, outgoing, server.create_initialization_options())
+        except ExceptionGroup as errors:
+            task, others = asyncio.current_task(), errors.split(_CUT_SHORT)[1]
+            if task is not None and task.cancelling() and others is None:
+                raise asyncio.CancelledError from None
+            raise
 
     async def __aiter__(self) -> AsyncIterator[str]:
         while line := self._peeked.pop() if self._peeked else await self._incoming.get():

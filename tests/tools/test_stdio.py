@@ -89,6 +89,8 @@ def test_a_file_name_that_is_not_unicode_does_not_stop_it(server):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
 def test_an_interrupt_ends_it_while_its_input_is_still_open(server):
+    for _ in range(300):  # so that some are still on their way
+        send(server, method="notifications/initialized")
     server.send_signal(signal.SIGINT)
     assert server.wait(60) == -signal.SIGINT
     assert b"Fatal Python error" not in server.stderr.read()
