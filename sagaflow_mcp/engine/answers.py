@@ -178,14 +178,15 @@ def in_progress(step: Step) -> SagaFlowError:
     return SagaFlowError("in_progress", message, step)
 
 
-def rejected(step: Step) -> SagaFlowError:
+def rejected(step: Step, *, from_python: bool = False) -> SagaFlowError:
     decision = veto(step)
     assert decision is not None
     verb = "rejected" if step.status == "rejected" else "undid"
     reason = f": {decision['reason'].rstrip('.')}" if decision["reason"] else ""
+    how = "use another key" if from_python else f'add saga_repeat_of="{step.id}"'
     message = (
         f"{decision['by']} {verb} this call (step {step.id}) at {timestamp(decision['at'])}{reason}. It did not "
-        f'run now. Tell the user. Only if they want it after all, add saga_repeat_of="{step.id}" to ask again.'
+        f"run now. Tell the user. Only if they want it after all, {how} to ask again."
     )
     return SagaFlowError("rejected", message, step)
 

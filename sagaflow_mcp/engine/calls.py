@@ -199,11 +199,10 @@ class _Call:
 
     async def _answer_from(self, verdict: str, step: Step) -> CallResult:
         """Answer with an earlier step."""
-        engine = self.engine
+        engine, from_python = self.engine, not self.options.compare
         if verdict == "rejected":
-            raise answers.rejected(step)
+            raise answers.rejected(step, from_python=from_python)
         if verdict == "possible_duplicate":
-            from_python = not self.options.compare
             # Python has no saga_repeat_of, and its `except SagaError` must meet a retry as it met the first call.
             if from_python and step.status == "undo_failed" and (await engine.run(step.run_id)).status != "completed":
                 raise await telling.saga_error(engine, step.run_id, replayed=True)

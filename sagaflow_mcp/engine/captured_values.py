@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from enum import Enum
@@ -78,6 +79,16 @@ def _parts(value: Any, own: set[str]) -> Named:
     elif inspect.isroutine(value) or isinstance(value, partial):
         yield from given_to(value, own)
     elif not (inspect.ismodule(value) or inspect.isclass(value)):
-        for name, item in getattr(value, "__dict__", {}).items():  # its other numbers may be a client's counters
+        for name, item in attributes_of(value).items():  # its other numbers may be a client's counters
             if not name.startswith("_") and (isinstance(item, _WORDS) or name.endswith(("id", "number"))):
                 yield name, item
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Its stored attributes, read without its `__getattr__`, which may do anything."""
+    found: dict[str, Any] = {}
+    for name in ("__dict__", *getattr(type(value), "__slots__", ())):
+        with suppress(AttributeError):
+            one = object.__getattribute__(value, name)
+            found.update(one if name == "__dict__" else {name: one})
+    return found

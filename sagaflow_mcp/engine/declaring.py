@@ -5,7 +5,7 @@ import concurrent.futures
 import inspect
 import re
 import string
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from types import GeneratorType
@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from sagaflow_mcp.engine import unawaited
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
-from sagaflow_mcp.engine.code_words import words_in
+from sagaflow_mcp.engine.code_uses import words_in
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.identity import Template, comparable, one_spelling
 from sagaflow_mcp.engine.jsonable import TypedCodec, hints, to_json
@@ -219,7 +219,7 @@ def _spelt_alike(values: dict[str, Any]) -> dict[str, Any]:
 def _revealed(arguments: Arguments) -> dict[str, Any]:
     """Every SecretStr prints alike, which would make different calls look like one."""
     return {
-        name: value.get_secret_value() if hasattr(value, "get_secret_value") else value
+        name: value.get_secret_value() if hasattr(type(value), "get_secret_value") else value
         for name, value in arguments.values.items()
     }
 
@@ -243,10 +243,18 @@ def _of_result(name: str, option: str, hook: Function, *, thread: bool = True) -
             f"The {option} hook of {name} gets only the step's result, but asks for "
             f"{', '.join(one.name for one in required)}. Take one parameter, and read current_step().args."
         )
+    return call if _takes_result(asked) else lambda result: call()
+
+
+def undo_takes_result(undo: Function) -> bool:
+    asked = _signature("a step", "undo", undo)
+    return asked is None or _takes_result(asked)
+
+
+def _takes_result(asked: Iterable[inspect.Parameter]) -> bool:
     first = next((one for one in asked if one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD)), None)
     # `lambda seat=seat: ...` binds a loop's variable, which the result must not replace.
-    takes_result = first is not None and (first.default is first.empty or first.default is None)
-    return call if takes_result else lambda result: call()
+    return first is not None and (first.default is first.empty or first.default is None)
 
 
 def _to_the_end(name: str, hook: Function) -> Callable[[Any], Awaitable[None]]:

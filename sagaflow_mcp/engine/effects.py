@@ -128,7 +128,7 @@ async def finish(work: Work, outcome: Outcome) -> None:
     if outcome.status != "completed":
         return
     try:
-        if hasattr(outcome.value, "__next__"):  # storing an iterator would use it up
+        if hasattr(type(outcome.value), "__next__"):  # storing an iterator would use it up
             outcome.value = list(outcome.value)
         data = action.results.dump(outcome.value, work.secrets)
         outcome.result = work.pack(data)

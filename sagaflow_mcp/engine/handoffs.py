@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sagaflow_mcp.engine.captures import captured
-from sagaflow_mcp.engine.code_words import words_in
+from sagaflow_mcp.engine.code_uses import words_in
 from sagaflow_mcp.model.errors import UsageError
 
 # These do not pass on the context variable by which a tool knows that it is in a body.

@@ -66,7 +66,7 @@ def listed(value: Any) -> Any:
     """pydantic gives an `Iterable` as an iterator, which recording it would use up."""
     if isinstance(value, dict):
         return {key: listed(item) for key, item in value.items()}
-    if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
+    if isinstance(value, BaseModel) or hasattr(type(value), "__dataclass_fields__"):
         fields = getattr(value, "__dict__", {})
         fields.update(listed(fields))
     return [listed(item) for item in value] if isinstance(value, list | Iterator) else value

@@ -10,6 +10,13 @@ from sagaflow_mcp import Refused, sleep, step
 from tests.sagas.kit import failure, parked
 
 
+class Slotted:
+    __slots__ = ("who",)
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 @pytest.fixture
 def held():
     return set()
@@ -125,7 +132,7 @@ async def test_an_undo_may_return_a_function_that_it_removed(flow):
 
 
 @pytest.mark.parametrize("durable", [False, True])
-@pytest.mark.parametrize("shape", ["key", "bound", "attribute", "nested", "whole", "partial", "grown", "list"])
+@pytest.mark.parametrize("shape", ["key", "bound", "attribute", "nested", "whole", "half", "partial", "grown", "list"])
 async def test_an_undo_whose_record_was_changed_in_place_is_stopped(flow, durable, shape):
     charged, refunded = [], []
 
@@ -136,13 +143,14 @@ async def test_an_undo_whose_record_was_changed_in_place_is_stopped(flow, durabl
         refunded.append(order["who"])
 
     async def body():
-        order, record, batch, amounts = {"to": {}}, SimpleNamespace(), [], {}
+        order, record, batch, amounts = {"to": {}}, Slotted(), [], {}
         run, undo = {
             "key": (lambda: charged.append(order["who"]), lambda _: refunded.append(order["who"])),
             "bound": (lambda o=order: charged.append(o["who"]), lambda o=order: refunded.append(o["who"])),
             "attribute": (lambda: charged.append(record.who), lambda: refunded.append(record.who)),
             "nested": (lambda: charged.append(order["to"]["who"]), lambda: refunded.append(order["to"]["who"])),
             "whole": (lambda: charge(order), lambda: refund(order)),
+            "half": (lambda: charge(order), lambda: refunded.append(order.get("who"))),
             "partial": (partial(charge, order), partial(refund, order)),
             "grown": (lambda: charged.append(max(amounts)), lambda: refunded.append(max(amounts))),
             "list": (lambda: charged.extend(batch), lambda: refunded.extend(batch)),
@@ -195,7 +203,9 @@ async def test_changes_in_place_that_do_not_mislead_an_undo_are_left_alone(flow,
         await step("sorted", lambda: held.update(seats), undo=lambda: held.difference_update(seats))
         seats.sort()
         for seat in "DE":
-            await step("state", lambda: stock.update(left=stock["left"] - 1), undo=lambda: held.discard(stock["left"]))
+            await step(
+                "state", lambda: stock.update(left=stock["left"] - 1), undo=lambda: stock.update(left=stock["left"] + 1)
+            )
             await step("stack", lambda: stack.append(1), undo=lambda: stack.pop())
             await step("each", lambda s=seat: held.add(order and s), undo=lambda s=seat: held.discard(order and s))
             order["status"] = seat
@@ -217,3 +227,85 @@ async def test_a_step_that_returns_coroutines_is_not_said_to_have_happened(flow,
 
     error = await failing(flow, lambda: step("hold", lambda: [hold(seat) for seat in "AB"], undo=held.clear))
     assert (error.code, held) == ("outcome_unknown", set()) and "hold() and never awaited it" in error.message
+
+
+async def test_a_new_status_or_count_does_not_stop_an_undo(flow, held):
+    def pay(order):
+        held.add(receipt := order.attempts)
+        return receipt
+
+    def refund(order, receipt):
+        held.remove(receipt)
+
+    async def body():
+        lines = [SimpleNamespace(seat=seat, state="new") for seat in "AB"]
+        order, cache = SimpleNamespace(status="new", attempts=0), {"other": 1}
+        await step(
+            "lines",
+            lambda: [held.add(one.seat) for one in lines],
+            undo=lambda: [held.remove(one.seat) for one in lines],
+        )
+        await step("guarded", lambda: order.status and held.add("C"), undo=lambda: order.status and held.remove("C"))
+        await step("evict", lambda: cache.pop("a", None), undo=lambda: cache.pop("a", None))
+        for line in lines:
+            await step("pay", lambda: pay(order), undo=lambda receipt: refund(order, receipt))
+            line.state, order.status, order.attempts = "held", "held", order.attempts + 1
+        cache.clear()
+
+    error = await failing(flow, body)
+    assert (error.outcome, len(error.undone), held) == ("compensated", 5, set())
+
+
+async def test_a_result_kept_under_one_key_in_a_loop_is_not_undone_twice(flow):
+    refunded = []
+
+    async def body():
+        kept = {}
+        for who in "abc":
+            kept["id"] = await step("pay", partial(str, who), undo=lambda: refunded.append(kept["id"]), undo_retry=1)
+
+    assert ((await failing(flow, body)).undone, refunded) == (["pay#3"], ["c"])
+
+
+@pytest.mark.parametrize("shape", ["listed", "keyed", "assigned", "returned"])
+async def test_an_undo_needs_what_its_replayed_step_left_in_memory(flow, held, clock, shape):
+    @flow.saga(durable=True)
+    async def book() -> None:
+        made, kept, seat, trail = [], {}, None, []
+
+        def hold():
+            nonlocal seat
+            held.add(seat := "A")
+            made.append(seat)
+            kept["seat"] = seat
+            trail.append("held")
+            return seat
+
+        undos = {
+            "listed": lambda: [held.remove(one) for one in made],
+            "keyed": lambda: held.discard(kept.get("seat")),
+            "assigned": lambda: held.discard(seat),
+            "returned": lambda got: (held.remove(got), trail.append("released")),
+        }
+        await step("hold", hold, undo=undos[shape], undo_retry=1)
+        await sleep("rest", 10)
+        raise Refused("no crew")
+
+    handle = await book.start()
+    await parked(flow, handle.run_id)
+    clock.advance(10)
+    error = await failure(handle.result(60))
+    assert (error.outcome, held) == (("compensated", set()) if shape == "returned" else ("failed", {"A"}))
+    assert all("does not run again" in one["reason"] for one in error.standing)
+
+
+async def test_a_result_that_answers_any_attribute_with_a_key_error_is_undone(flow, held):
+    class Fields(dict):
+        __getattr__ = dict.__getitem__
+
+    def hold():
+        held.add("A")
+        return Fields(seat="A")
+
+    error = await failing(flow, lambda: step("hold", hold, undo=lambda got: held.remove(got.seat)))
+    assert (error.outcome, held) == ("compensated", set())
