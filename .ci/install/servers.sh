@@ -1,7 +1,7 @@
-# The real MCP servers that the recipes are tested against, and the conformance suite, which needs a recent Node.
+# The real MCP servers that the recipes are tested against, and the conformance suite.
 servers="${SAGAFLOW_TEST_TOOLS:-$HOME/.cache/sagaflow-ci}/servers"
-if [ "$(node -p 'parseInt(process.versions.node) >= 22' 2>/dev/null)" != true ]; then
-  [ -x "$servers/node/bin/node" ] || micromamba create -y -q -p "$servers/node" -c conda-forge 'nodejs>=24'
+if [ "$(node -p 'parseInt(process.versions.node) >= 26' 2>/dev/null)" != true ]; then
+  [ -x "$servers/node/bin/node" ] || micromamba create -y -q -p "$servers/node" -c conda-forge 'nodejs>=26'
 fi
 if [ ! -x "$servers/node_modules/.bin/conformance" ]; then
   mkdir -p "$servers"

@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+from typing import Any, cast
 from unittest.mock import patch
 
 from sagaflow_mcp.cli.common import BAD_USAGE, fail
@@ -27,7 +28,7 @@ def load_flow(given: str) -> SagaFlow:
     wrap_it = f"Guard it as it is with sagaflow-mcp wrap -- python {path}"
     module_name = path.stem if path.stem not in sys.modules else f"_served_{path.stem}"
     loader = SourceFileLoader(module_name, str(path))
-    spec = spec_from_loader(module_name, loader)
+    spec = spec_from_loader(module_name, cast(Any, loader))  # typeshed's protocol does not admit this loader
     assert spec is not None
     module = sys.modules[module_name] = module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
