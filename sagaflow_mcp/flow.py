@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, Self, TypeVar, Unpack, cast, overload
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 from starlette.applications import Starlette
 
@@ -43,10 +43,6 @@ from sagaflow_mcp.model.records import DEFAULT_TENANT, Run
 from sagaflow_mcp.model.settings import Budget, Limits
 from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.guarded import GuardedServer, Server
-
-F = TypeVar("F", bound=Function)
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class SagaFlow:
@@ -105,7 +101,7 @@ class SagaFlow:
         self.guarded.register(tool, expose=expose)
         return tool
 
-    def _decorate(
+    def _decorate[F: Function](
         self, kind: Kind, name: str | None, undo: Function | None, options: Any, expose: bool, function: F
     ) -> F:
         if undo is not None:
@@ -117,9 +113,9 @@ class SagaFlow:
         return cast(F, guarded)
 
     @overload
-    def read(self, function: F, /) -> F: ...
+    def read[F: Function](self, function: F, /) -> F: ...
     @overload
-    def read(
+    def read[F: Function](
         self,
         /,
         *,
@@ -142,7 +138,7 @@ class SagaFlow:
         decorate = partial(self._decorate, "read", name, None, {"secrets": secrets, "timeout": timeout}, expose)
         return decorate if function is None else decorate(function)
 
-    def step(
+    def step[F: Function](
         self,
         function: None = None,
         /,
@@ -161,9 +157,9 @@ class SagaFlow:
         return partial(self._decorate, "step", name, undo, options, expose)
 
     @overload
-    def irreversible(self, function: F, /) -> F: ...
+    def irreversible[F: Function](self, function: F, /) -> F: ...
     @overload
-    def irreversible(
+    def irreversible[F: Function](
         self, /, *, name: str | None = ..., expose: bool = ..., **options: Unpack[WriteOptions]
     ) -> Callable[[F], F]: ...
     def irreversible(
@@ -180,9 +176,9 @@ class SagaFlow:
         return decorate if function is None else decorate(function)
 
     @overload
-    def saga(self, function: Callable[P, Awaitable[T]], /) -> Saga[P, T]: ...
+    def saga[**P, T](self, function: Callable[P, Awaitable[T]], /) -> Saga[P, T]: ...
     @overload
-    def saga(
+    def saga[**P, T](
         self,
         /,
         *,
@@ -223,7 +219,7 @@ class SagaFlow:
 
         return decorate if function is None else decorate(function)
 
-    def actions(
+    def actions[T](
         self,
         service: T,
         writes: Mapping[str, WriteSpec] | None = None,

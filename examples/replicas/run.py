@@ -37,7 +37,7 @@ async def main(ports: list[int], ledger: Path) -> None:
     environment = {**os.environ, "LEDGER": str(ledger)}
     replicas = [subprocess.Popen([*serve, "--port", str(port)], env=environment) for port in ports]
     try:
-        await asyncio.gather(*map(wait_for, replicas, ports))
+        await asyncio.gather(*map(wait_for, replicas, ports, strict=True))
         invoice = random.randrange(10**6)
         for port in ports:
             receipt = (await call(port, "charge", invoice=invoice, cents=4200))["sagaflow"]

@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from importlib import import_module
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -13,8 +14,6 @@ from sagaflow_mcp.cli import commands
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
         print(f"sagaflow-mcp {version('sagaflow-mcp')}")
         raise typer.Exit
 

@@ -5,18 +5,18 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn
+lazy import asyncio
 
 import typer
 
 from sagaflow_mcp.model import typed_json
 from sagaflow_mcp.model.display import visible
 from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+lazy from sagaflow_mcp.engine.core import Config, Engine
+lazy from sagaflow_mcp.journal.location import driver_for
+lazy from sagaflow_mcp.journal.sqlite import SqliteDriver
 
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
-
-T = TypeVar("T")
 NOT_DONE, BAD_USAGE, QUEUED = 1, 2, 3
 
 JournalOption = Annotated[
@@ -67,7 +67,7 @@ def confirm(question: str) -> bool:
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         return input(f"{visible(question)} [y/N] ").strip().lower() in ("y", "yes")
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         print()
         return False
     finally:
@@ -86,13 +86,8 @@ def parse_json(text: str, what: str, parse: Callable[[str, str], Any] = typed_js
         fail(error.message, BAD_USAGE)
 
 
-def with_engine(journal: str | None, work: Callable[["Engine"], Awaitable[T]], *, create: bool = False) -> T:
+def with_engine[T](journal: str | None, work: Callable[[Engine], Awaitable[T]], *, create: bool = False) -> T:
     """Run `work` on an open journal. A coded error ends the command with its message."""
-    import asyncio
-
-    from sagaflow_mcp.engine.core import Config, Engine
-    from sagaflow_mcp.journal.location import driver_for
-    from sagaflow_mcp.journal.sqlite import SqliteDriver
 
     async def run() -> T:
         driver = driver_for(journal)

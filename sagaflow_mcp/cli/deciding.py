@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 import typer
+lazy import click
 
 from sagaflow_mcp.cli import finding, printing, reading
 from sagaflow_mcp.cli.clients.files import configured_variables
@@ -94,8 +95,6 @@ def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], i
             say(f"The call had no {name}, so this adds it. Check that the tool takes it.", "yellow")
         arguments[name] = _value(name, text, arguments.get(name))
     if in_editor:
-        import click
-
         try:
             saved = click.edit(json.dumps(arguments, indent=2), extension=".json", require_save=False)
         except click.ClickException as error:
@@ -111,7 +110,7 @@ def _value(name: str, text: str, old: Any) -> Any:
     if old is None:
         try:
             json.loads(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return text
     return parse_json(text, f"The value of {name}")
 

@@ -41,6 +41,7 @@ def load_flow(given: str) -> SagaFlow:
             refusing_to_serve(),
         ):
             loader.exec_module(module)
+            getattr(module, name or "flow", None)  # if it is a `lazy import`, this carries it out
     except PlainServerStarted:
         fail(f"{path} starts an MCP server of its own. {wrap_it}, or end it with a SagaFlow's run().", BAD_USAGE)
     except Exception as error:

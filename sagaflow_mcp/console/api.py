@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
@@ -52,9 +52,6 @@ class _Undo(_Body):
     force: bool = False
 
 
-B = TypeVar("B", bound=_Body)
-
-
 class Api:
     def __init__(self, engine: Engine, access: Access) -> None:
         self.engine, self.desk, self.access = engine, Desk(engine), access
@@ -86,7 +83,7 @@ class Api:
             data, status = {"code": error.code, "message": error.message}, requests.status_of(error)
         return Response(encode(data).encode(errors="backslashreplace"), status, headers, "application/json")
 
-    async def _body(self, request: Request, model: type[B]) -> B:
+    async def _body[B: _Body](self, request: Request, model: type[B]) -> B:
         text = await requests.body_of(request, 2 * self.engine.limits.argument_bytes)
         try:
             return model.model_validate(typed_json.parse_object(text or b"{}", "the body"))

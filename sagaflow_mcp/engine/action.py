@@ -2,12 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from sagaflow_mcp.model.errors import Refused
 from sagaflow_mcp.model.settings import Retry
 
-T = TypeVar("T")
 Kind = Literal["read", "step", "irreversible", "saga"]
 
 
@@ -36,7 +35,7 @@ class Codec:
         """Raises if what `load` gave back for a value says something else than the value did."""
 
 
-Hook = Callable[[Arguments], Awaitable[T]]
+type Hook[T] = Callable[[Arguments], Awaitable[T]]
 Announcement = tuple[str, Any]
 
 

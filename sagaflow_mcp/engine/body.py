@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from sagaflow_mcp.engine import current, effects, hooks, intents, reads
 from sagaflow_mcp.engine.action import Action, Announcement, Arguments
@@ -20,7 +20,6 @@ from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import Refused, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import Origin, Run, Step
 
-T = TypeVar("T")
 Rest = Callable[[], Awaitable[None]]
 
 
@@ -35,7 +34,7 @@ class Proposed:
 class Place(NamedTuple):
     """Where in a run the calling code is: `prefix` names the nested sagas around it."""
 
-    body: "Body"
+    body: Body
     prefix: str
 
 
@@ -103,7 +102,7 @@ class Body:
         if self.doom is not None:
             raise self.doom
         self.started += 1
-        slot = Slot(self.started, self.label(name), self.engine.loop.create_future())
+        slot = Slot(self.started, self.label(name), asyncio.get_running_loop().create_future())
         self.going[slot.seq] = slot
         return slot
 
@@ -160,7 +159,7 @@ class Body:
                     return leaf
         return leaves[0]
 
-    def record(
+    def record[T](
         self,
         function: Callable[[Transaction], T],
         *,

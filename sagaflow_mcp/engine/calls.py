@@ -85,7 +85,7 @@ def _not_run(action: Action, error: JournalError) -> JournalError:
 class _Call:
     def __init__(self, work: Work, options: Options, on_start: Callable[[str], None] | None) -> None:
         self.work, self.engine, self.options, self.on_start = work, work.engine, options, on_start
-        self.reply, self.patience = telling.Reply(work.engine), Patience(work.engine)
+        self.reply, self.patience = telling.Reply(), Patience(work.engine)
 
     async def serve(self) -> Closed | None:
         """Answer the call. For an inline saga, this task goes on to drive its run."""

@@ -55,7 +55,7 @@ class _Watch:
     def _look(self, given: dict[str, Any]) -> dict[Path, Any]:
         return {path: _mark(_at(given, path)) for path in self.paths}
 
-    def meet_next_turn(self, later: "_Watch") -> None:
+    def meet_next_turn(self, later: _Watch) -> None:
         """Two undos with the very same variables and no result make one call twice, whatever their steps did."""
         same = {name for name, value in self._given.items() if later._given.get(name) is value}
         are_alike = len(same) == len(self._given) and not undo_takes_result(self._undo)

@@ -72,7 +72,7 @@ def _simple_values(name: str, value: Any, own: set[str], depth: int) -> Named:
 
 def _parts(value: Any, own: set[str]) -> Named:
     """A step does not run again at a replay, so what it may have changed in passing must not count."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         yield from ((str(key), item) for key, item in value.items())
     elif isinstance(value, tuple) or (isinstance(value, list) and len(value) == 1):  # a longer one may get sorted
         yield from ((str(at), item) for at, item in enumerate(value))

@@ -11,7 +11,7 @@ from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.declaring import Function
 from sagaflow_mcp.model.errors import Refused, UsageError
 
-_UNBOUND = object()
+_UNBOUND = sentinel("_UNBOUND")
 
 
 class _Capture(NamedTuple):

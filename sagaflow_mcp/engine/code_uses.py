@@ -59,7 +59,7 @@ def _inner(code: CodeType) -> list[CodeType]:
 
 
 def _variables_loaded(code: CodeType, one: dis.Instruction) -> Path:
-    """Later Pythons load two at once, and load a closure's cell as if it were a variable."""
+    """One instruction may load two, and a closure's cell is loaded as if it were a variable."""
     if one.opname == "LOAD_DEREF":
         return (one.argval,)
     if "LOAD_FAST" not in one.opname:
@@ -72,7 +72,7 @@ def _follow(path: Path, steps: Sequence[dis.Instruction], at: int) -> tuple[Path
     """Where the instructions after a variable lead, and whether they write there."""
     while at + 1 < len(steps):
         one, after = steps[at], steps[at + 1]
-        is_attribute = one.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_attribute = one.opname == "LOAD_ATTR"
         if one.opname == "STORE_ATTR" or (one.opname in _LITERALS and after.opname in _STORES_UNDER_A_KEY):
             return (*path, one.argval), True
         if one.opname == "COPY" and after.opname == "LOAD_ATTR":  # `x.count += 1`
@@ -81,9 +81,7 @@ def _follow(path: Path, steps: Sequence[dis.Instruction], at: int) -> tuple[Path
             return (*path, after.argval), False
         if is_attribute and one.argval in _CHANGERS:
             return path, True
-        if not (
-            is_attribute or (one.opname in _LITERALS and (after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"))
-        ):
+        if not (is_attribute or (one.opname in _LITERALS and after.argrepr == "[]")):
             return path, one.opname.startswith("LOAD") and after.opname in _STORES_UNDER_A_KEY
         path, at = (*path, one.argval), at + (1 if is_attribute else 2)
     return path, False

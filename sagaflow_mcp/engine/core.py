@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from sagaflow_mcp.engine import current, observing, target, vault
 from sagaflow_mcp.engine.action import Action
@@ -26,7 +26,6 @@ from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import DEFAULT_TENANT, Closed, Owner, Run, RunKind, Step, new_run_id
 from sagaflow_mcp.model.settings import Budget, Limits
 
-T = TypeVar("T")
 # What is done about a run that is due. By default it is driven here; a durable engine may drive it elsewhere.
 Waker = Callable[[Run], Awaitable[None]]
 _TASKS_OF_ONE_CALL = 2  # a saga's body, and its step
@@ -36,7 +35,7 @@ _TASKS_OF_ONE_CALL = 2  # a saga's body, and its step
 def os_user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError, ImportError):
+    except KeyError, OSError, ImportError:
         return "unknown"
 
 
@@ -89,11 +88,6 @@ class Engine:
         self._keeper: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
         self._registered = False
-
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        """Asking asyncio costs a system call before Python 3.12."""
-        return self._loop if self._loop and self._keeper else asyncio.get_running_loop()
 
     @property
     def vault(self) -> vault.Vault:
@@ -184,7 +178,7 @@ class Engine:
         keeper.cancel()
         await asyncio.wait([keeper])
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that no caller's cancellation reaches, outside any step or saga body."""
         # What it claimed after this owner has left, nobody would ever take over.
         if self._keeper is not None and self._keeper.cancelling():
@@ -195,7 +189,7 @@ class Engine:
             context.run(current.frame.set, None)
         if self.journal.shared:
             context.run(acting_for.set, self.owner.id)
-        if (loop := self.loop).get_task_factory() is None:
+        if (loop := asyncio.get_running_loop()).get_task_factory() is None:
             task = loop.create_task(work, context=context)
         else:  # an eager factory would run it before its caller has noted it
             task = asyncio.Task(work, loop=loop, context=context)
@@ -245,7 +239,7 @@ class Engine:
             if not watchers and self._watchers.get(row_id) is watchers:
                 del self._watchers[row_id]
 
-    def write(
+    def write[T](
         self,
         function: Callable[[Transaction], T],
         *,
@@ -312,7 +306,7 @@ class Patience:
     """One caller's limited wait, as pauses that grow."""
 
     def __init__(self, engine: Engine, seconds: float | None = None) -> None:
-        self._time = engine.loop.time
+        self._time = asyncio.get_running_loop().time
         self._deadline = self._time() + (engine.limits.wait if seconds is None else seconds)
         self._pause = 0.001
 

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
+
+lazy import anyio.to_thread
 
 from sagaflow_mcp.model.errors import UsageError
 
@@ -14,9 +15,9 @@ from sagaflow_mcp.model.errors import UsageError
 class Scope(NamedTuple):
     tenant: str | None = None
     actor: str | None = None
-    bindings: Mapping[str, Any] = MappingProxyType({})
+    bindings: Mapping[str, Any] = frozendict()
 
-    def within(self, tenant: str | None, actor: str | None, bindings: Mapping[str, Any]) -> "Scope":
+    def within(self, tenant: str | None, actor: str | None, bindings: Mapping[str, Any]) -> Scope:
         for what, name in (("tenant", tenant), ("actor", actor)):
             if name is not None and not (isinstance(name, str) and name.isprintable() and 0 < len(name) < 256):
                 raise UsageError(f"The {what} must be 1 to 255 printable characters, not {name!r:.80}.")
@@ -75,8 +76,6 @@ def as_async(function: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
 
 
 async def _in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    import anyio.to_thread
-
     here = frame.get()
     step = here if isinstance(here, StepContext) else None
 

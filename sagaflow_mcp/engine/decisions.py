@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 from sagaflow_mcp.engine import closing, intents, proposals, runs, takeover
 from sagaflow_mcp.engine.core import Engine, Patience, not_found
@@ -14,8 +14,7 @@ from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import PENDING, Decision, Run, Step
 from sagaflow_mcp.model.values import canonical, clip, encode, excess, storable
 
-T = TypeVar("T")
-NO_RESULT: Any = object()
+NO_RESULT = sentinel("NO_RESULT")
 
 
 def digest(step: Step) -> str:

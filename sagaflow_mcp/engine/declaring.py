@@ -18,7 +18,7 @@ from sagaflow_mcp.engine.action import Action, Announcement, Arguments, Hook
 from sagaflow_mcp.engine.code_uses import words_in
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.identity import Template, comparable, one_spelling
-from sagaflow_mcp.engine.jsonable import TypedCodec, hints, to_json
+from sagaflow_mcp.engine.jsonable import TypedCodec, hints, signature_of, to_json
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.model.errors import UsageError
 from sagaflow_mcp.model.settings import Retry
@@ -154,7 +154,7 @@ def _signature(name: str, option: str, hook: Any) -> list[inspect.Parameter] | N
     if inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
         raise UsageError(f"{option}= of {name} is a generator, so calling it would do nothing. Take out its `yield`.")
     try:
-        return list(inspect.signature(hook).parameters.values())
+        return list(signature_of(hook).parameters.values())
     except ValueError:  # a built-in that does not tell
         return None
 
@@ -288,7 +288,7 @@ def check_undo(name: str, function: Function, undo: Function, options: StepOptio
             "Give undo= a plain function."
         )
     first = next(iter(_signature(name, "undo", undo) or ()), None)
-    if first is None or first.name not in inspect.signature(function).parameters:
+    if first is None or first.name not in signature_of(function).parameters:
         return
     declared = hints(function)
     if declared.get("return", Any) not in (Any, hints(undo).get(first.name, declared.get(first.name, Any))):

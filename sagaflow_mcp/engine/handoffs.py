@@ -8,6 +8,7 @@ from typing import Any
 
 from sagaflow_mcp.engine.captures import captured
 from sagaflow_mcp.engine.code_uses import words_in
+from sagaflow_mcp.engine.hooks import global_in
 from sagaflow_mcp.model.errors import UsageError
 
 # These do not pass on the context variable by which a tool knows that it is in a body.
@@ -25,9 +26,10 @@ def refuse(body: Callable[..., Any]) -> None:
         return
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(body)))
-    except (OSError, SyntaxError):  # it was typed at a prompt
+    except OSError, SyntaxError:  # it was typed at a prompt
         return
-    known = body.__globals__ | {name: one.value for name, one in captured(body, frozenset()).items()}
+    known = {name: global_in(body.__globals__, name) for name in words_in(body.__code__)}
+    known |= {name: one.value for name, one in captured(body, frozenset()).items()}
     names = (one for one in ast.walk(tree) if isinstance(one, ast.Name))
     shadowed = {one.id for one in names if isinstance(one.ctx, ast.Store)}
     tools = {

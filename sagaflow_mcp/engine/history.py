@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from sagaflow_mcp.engine import proposals, reads, takeover
 from sagaflow_mcp.engine.core import Engine, not_found
@@ -16,8 +16,7 @@ from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import STEP_STATUSES, Run, Step
 from sagaflow_mcp.model.search import Search, moment
 from sagaflow_mcp.model.values import storable
-
-Row = TypeVar("Row", Step, Run)
+lazy from sagaflow_mcp.engine import decisions
 
 ROWS_PER_QUERY = 500
 _SWEPT_PROPOSALS_MAX = 10_000
@@ -131,7 +130,7 @@ async def show_each(engine: Engine, steps: Sequence[Step]) -> AsyncIterator[dict
         yield await _show_step(engine, step, runs.get(step.run_id))
 
 
-async def by_id(
+async def by_id[Row: (Step, Run)](
     engine: Engine, query: Callable[[Sequence[str]], Query[list[Row]]], ids: Sequence[str]
 ) -> dict[str, Row]:
     """The rows that exist, in the order given."""
@@ -151,8 +150,6 @@ async def _show_step(engine: Engine, step: Step, run: Run | None) -> dict[str, A
     }
     view.update({name: await engine.masked_value(text) for name, text in texts.items() if text is not None})
     if step.status == "proposed":
-        from sagaflow_mcp.engine import decisions  # it brings in pydantic, which listing does without
-
         view["digest"] = decisions.digest(step)
     return view
 

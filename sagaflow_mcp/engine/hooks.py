@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import LazyImportType
 from typing import Any
 
 from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical
+lazy from sagaflow_mcp.engine import ad_hoc
 
 _RUNS_REMEMBERED = 1000
-NO_VALUE = object()
+NO_VALUE = sentinel("NO_VALUE")
 
 
 def remember(engine: Engine, step: Step, action: Action, value: Any = NO_VALUE, rebuilt: Any = NO_VALUE) -> None:
@@ -49,8 +51,6 @@ def action_of(engine: Engine, step: Step) -> Action | None:
     saga = engine.actions.get(origin.get("saga", ""))
     if saga is None or "hooks" not in origin:
         return None
-    from sagaflow_mcp.engine import ad_hoc  # needs pydantic, which a process with sagas has loaded
-
     found = {name: _follow(saga.namespace, path) for name, path in origin["hooks"].items()}
     return ad_hoc.recovered(step.tool, found, origin["options"]) if all(found.values()) else None
 
@@ -74,4 +74,14 @@ def path_to(function: Callable[..., Any], namespace: dict[str, Any]) -> str | No
 
 def _follow(namespace: dict[str, Any], path: str) -> Any:
     first, _, attribute = path.partition(".")
-    return getattr(namespace.get(first), attribute, None) if attribute else namespace.get(first)
+    found = global_in(namespace, first)
+    return getattr(found, attribute, None) if attribute else found
+
+
+def global_in(namespace: dict[str, Any], name: str) -> Any:
+    """A module's global, or None. A `lazy import` that this process has not used yet is only a placeholder."""
+    found = namespace.get(name)
+    try:
+        return found.resolve() if type(found) is LazyImportType else found
+    except Exception:  # importing runs the user's code
+        return None

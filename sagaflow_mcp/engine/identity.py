@@ -40,7 +40,7 @@ def comparable(value: Any) -> Any:
             for name, item in value
             if name in value.model_fields_set or name not in fields or not is_invented(fields[name])
         }
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return {key: comparable(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         return {comparable(item) if isinstance(item, decimal.Decimal | datetime) else item for item in value}

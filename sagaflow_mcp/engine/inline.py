@@ -40,7 +40,7 @@ class InlineSaga:
                 answer.value = value
                 self._reply.give(answer)
             else:
-                self._until_slow = self._engine.loop.call_later(_QUICK_UNDO_SECONDS, self._follow)
+                self._until_slow = asyncio.get_running_loop().call_later(_QUICK_UNDO_SECONDS, self._follow)
         except BaseException as failure:
             self._reply.give(failure)
             raise

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from sagaflow_mcp.engine import closing, snapshots
 from sagaflow_mcp.engine.core import Engine
@@ -14,7 +13,6 @@ from sagaflow_mcp.model.records import Proposal, Run, Step, StepDetail, step_id
 from sagaflow_mcp.model.settings import Budget
 from sagaflow_mcp.model.values import encode, spoken_duration
 
-T = TypeVar("T")
 PAUSED = "paused"
 
 
@@ -40,7 +38,7 @@ class Intent:
     async def ask_hooks(self) -> None:
         self.resource, self.why_approve = await self.work.resource(), await self.work.approval_needed()
 
-    async def record(self, transaction: Callable[[Transaction], T], *, sync: bool = True) -> T:
+    async def record[T](self, transaction: Callable[[Transaction], T], *, sync: bool = True) -> T:
         """Run the transaction that may `add` this intent."""
         engine = self.work.engine
         while True:

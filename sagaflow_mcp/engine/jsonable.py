@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import inspect
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ _BYTES = "$sagaflow:bytes"
 def to_json(value: Any, secrets: set[str]) -> Any:
     if type(value) in SCALARS:
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return {
             key if type(key) is str else str(to_json(key, secrets)): to_json(item, secrets)
             for key, item in value.items()
@@ -72,16 +73,21 @@ def listed(value: Any) -> Any:
     return [listed(item) for item in value] if isinstance(value, list | Iterator) else value
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Even if an annotation names a type that is imported only for type checkers."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def hints(function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):
+    except NameError, TypeError:
         return {}
 
 
 def first_parameter_type(function: Callable[..., Any]) -> Any:
     found = hints(function)
-    return found.get(next(iter(inspect.signature(function).parameters), ""), Any) if found else Any
+    return found.get(next(iter(signature_of(function).parameters), ""), Any) if found else Any
 
 
 class TypedCodec(Codec):
@@ -126,4 +132,6 @@ def _distorted(value: Any, rebuilt: Any) -> type | None:
         return type(value) if canonical(to_json(value, set())) != canonical(to_json(rebuilt, set())) else None
     if isinstance(value, dict):
         value, rebuilt = list(value.values()), [rebuilt.get(key) for key in value]
-    return next(filter(None, map(_distorted, value, rebuilt)), None) if isinstance(value, list | tuple) else None
+    if not isinstance(value, list | tuple):
+        return None
+    return next(filter(None, map(_distorted, value, rebuilt, strict=False)), None)

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+lazy from opentelemetry import trace
+lazy from opentelemetry.trace import StatusCode
+
 from sagaflow_mcp.model.records import Run, Step
 from sagaflow_mcp.model.stored import Large
 
@@ -50,8 +53,6 @@ def span(what: str, name: str, run_id: str, step_id: str = "") -> AbstractContex
     """An OpenTelemetry span, if the program has the SDK. It never carries arguments or error text."""
     if "opentelemetry.sdk.trace" not in sys.modules:
         return _NO_SPAN
-    from opentelemetry import trace
-
     return trace.get_tracer("sagaflow_mcp").start_as_current_span(
         f"sagaflow.{what} {name}",
         attributes={"sagaflow.run_id": run_id, **({"sagaflow.step_id": step_id} if step_id else {})},
@@ -62,8 +63,6 @@ def span(what: str, name: str, run_id: str, step_id: str = "") -> AbstractContex
 
 def note_status(active_span: Any, status: str) -> None:
     if active_span is not None:
-        from opentelemetry.trace import StatusCode
-
         active_span.set_attribute("sagaflow.status", status)
         if status not in ("completed", "undone", "running"):
             active_span.set_status(StatusCode.ERROR)

@@ -42,7 +42,7 @@ def _holds(whole: Any, part: Any) -> bool:
     if isinstance(whole, dict) and isinstance(part, dict):
         return all(name in whole and _holds(whole[name], item) for name, item in part.items())
     if isinstance(whole, list) and isinstance(part, list):
-        return len(whole) == len(part) and all(map(_holds, whole, part))
+        return len(whole) == len(part) and all(map(_holds, whole, part, strict=True))
     return canonical(whole) == canonical(part)
 
 

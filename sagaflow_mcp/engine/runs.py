@@ -30,7 +30,7 @@ async def drive_here(engine: Engine, run_id: str, first: Coroutine[Any, Any, boo
     """Drive a new run in the engine's task that opened it. `first` says whether it leaves anything to do."""
     while (other := engine.driving.get(run_id)) and not other.done():  # it was stopped as soon as it could be seen
         await asyncio.wait([other])
-    engine.driving[run_id] = cast("asyncio.Task[Closed | None]", asyncio.current_task(engine.loop))
+    engine.driving[run_id] = cast("asyncio.Task[Closed | None]", asyncio.current_task())
     return await _drive(engine, run_id, first)
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 from sagaflow_mcp.engine import answers, calls, current, decisions, runs, telling
 from sagaflow_mcp.engine.action import Action, Arguments
@@ -17,13 +17,11 @@ from sagaflow_mcp.engine.verbs import ByName
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import step_id
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _STARTED_TOGETHER = 500
 
 
 @dataclass(frozen=True)
-class Attempted(Generic[T]):
+class Attempted[T]:
     ok: bool
     value: T | None
     error: SagaFlowError | None
@@ -32,7 +30,7 @@ class Attempted(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Handle(Generic[T]):
+class Handle[T]:
     engine: Engine
     run_id: str
     deduplicated: bool = False
@@ -61,7 +59,7 @@ class Handle(Generic[T]):
         return cast(T, (await telling.stored_result(engine, engine.actions[run.name], head))[0])
 
 
-class Saga(Generic[P, T]):
+class Saga[**P, T]:
     """What `@flow.saga` returns. Its calls also take `idempotency_key=`."""
 
     def __init__(self, engine: Engine, action: Action, function: Callable[..., Any], convert: ByName) -> None:

@@ -8,6 +8,7 @@ from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model.errors import SagaFlowError
 from sagaflow_mcp.model.records import PENDING, Run, Step
 from sagaflow_mcp.model.search import Search
+lazy from sagaflow_mcp.engine.undo_requests import UNDO_TOOL
 
 
 async def every_step(engine: Engine, search: Search) -> AsyncIterator[Step]:
@@ -22,7 +23,6 @@ async def steps_by_id(engine: Engine, ids: Sequence[str]) -> dict[str, Step]:
 
 async def to_undo(engine: Engine, search: Search, most: int | None = None) -> list[str]:
     """The standing and proposed writes that match. An open saga that matches throughout is named whole, to stop it."""
-    from sagaflow_mcp.engine.undo_requests import UNDO_TOOL  # it brings in pydantic, which listing does without
 
     def is_live(step: Step) -> bool:
         return (step.stands and step.tool != UNDO_TOOL) or (step.is_write and step.status in PENDING)

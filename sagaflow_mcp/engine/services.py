@@ -12,7 +12,7 @@ from sagaflow_mcp.engine.action import Action, Arguments, Kind
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.declaring import Function
-from sagaflow_mcp.engine.jsonable import TypedCodec, hints, to_json
+from sagaflow_mcp.engine.jsonable import TypedCodec, hints, signature_of, to_json
 from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 # An undo; None for a write that has none; or a step's options, which must hold "undo".
@@ -59,12 +59,12 @@ def _write(engine: Engine, target: object, prefix: str, method: str, spec: Write
     if undo is None:
         options.setdefault("approve", True)
     action = _action(name, "irreversible" if undo is None else "step", function)
-    parameters = list(inspect.signature(function).parameters)
+    parameters = list(signature_of(function).parameters)
     return declaring.configure(action, parameters, undo, options, engine.config.event_types)
 
 
 def _action(name: str, kind: Kind, function: Function) -> Action:
-    signature, types, call = inspect.signature(function), hints(function), current.as_async(function)
+    signature, types, call = signature_of(function), hints(function), current.as_async(function)
     codecs = {
         one.name: TypedCodec(Any if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD) else types.get(one.name, Any))
         for one in signature.parameters.values()
@@ -98,7 +98,7 @@ def _action(name: str, kind: Kind, function: Function) -> Action:
 
 
 def _guard(function: Function, action: Action) -> Function:
-    return verbs.guard(function, action, functools.partial(_by_name, inspect.signature(function)))
+    return verbs.guard(function, action, functools.partial(_by_name, signature_of(function)))
 
 
 def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

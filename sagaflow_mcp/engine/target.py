@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Mapping
 
+lazy import psutil
+
 from sagaflow_mcp.engine.vault import Vault
 from sagaflow_mcp.model.records import Target
 from sagaflow_mcp.model.values import canonical
@@ -46,11 +48,9 @@ def describe(
 
 
 def _environment_at_start() -> Mapping[str, str]:
-    import psutil
-
     try:
         return psutil.Process().environ()
-    except (psutil.Error, OSError):
+    except psutil.Error, OSError:
         return os.environ
 
 

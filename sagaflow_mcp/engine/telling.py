@@ -15,8 +15,8 @@ from sagaflow_mcp.model.records import PENDING, Step
 class Reply:
     """What a caller waits for. The first answer counts, and the work goes on without it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.future: asyncio.Future[CallResult] = engine.loop.create_future()
+    def __init__(self) -> None:
+        self.future: asyncio.Future[CallResult] = asyncio.get_running_loop().create_future()
         self.acted_on: Step | None = None  # once this call may have had an effect
 
     def is_awaited(self) -> bool:

@@ -31,7 +31,7 @@ class TakeTurn:
         if resource is not None:
             self._turn = Turn(f"{engine.server}/{resource}", engine.owner.id, engine.new_id(), tenant, holder)
 
-    async def __aenter__(self) -> "TakeTurn":
+    async def __aenter__(self) -> TakeTurn:
         if (turn := self._turn) is None:
             return self
         patience = self._patience or Patience(self._engine)

@@ -63,7 +63,7 @@ class Reversal:
             self.undo["found"] = found
 
     @classmethod
-    async def prepare(cls, engine: Engine, run: Run, step: Step) -> "Reversal | str":
+    async def prepare(cls, engine: Engine, run: Run, step: Step) -> Reversal | str:
         """What undoing the step takes, or why it cannot be undone."""
         if step.status == "unknown":
             return f"its outcome is unknown, so a person must decide: sagaflow-mcp resolve {step.id}"

@@ -10,7 +10,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from cryptography.exceptions import InvalidTag
+lazy from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.journal import Journal
@@ -18,9 +21,6 @@ from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model import masking, stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.values import encode
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 KEY_VARIABLE = "SAGAFLOW_KEY"
 KEY_CHECK = "key_check"
@@ -41,9 +41,7 @@ class Vault:
         return hasher.hexdigest()
 
     @cached_property
-    def _cipher(self) -> "AESSIV":
-        from cryptography.hazmat.primitives.ciphers.aead import AESSIV
-
+    def _cipher(self) -> AESSIV:
         # Deterministic, so that a large value holding a secret is still stored only once.
         return AESSIV(self._key)
 
@@ -51,8 +49,6 @@ class Vault:
         return self._cipher.encrypt(content, None)
 
     def unseal(self, sealed: bytes) -> bytes:
-        from cryptography.exceptions import InvalidTag
-
         try:
             return self._cipher.decrypt(sealed, None)
         except InvalidTag:

@@ -11,6 +11,7 @@ from sagaflow_mcp.engine import ad_hoc, calls, captured_values, current, declari
 from sagaflow_mcp.engine.action import Action, Arguments
 from sagaflow_mcp.engine.body import Place
 from sagaflow_mcp.engine.declaring import Function, StepOptions
+from sagaflow_mcp.engine.jsonable import signature_of
 from sagaflow_mcp.model.errors import UsageError
 
 ByName = Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]
@@ -94,7 +95,7 @@ def wait_for_event(name: str, *, timeout: float | timedelta | None = None) -> Co
 
 def by_name(function: Function, names: Mapping[str, str]) -> ByName:
     """Turns a Python call's arguments into a tool call's. `names` maps parameters to argument names."""
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     order = [name for name, one in signature.parameters.items() if one.kind is not one.KEYWORD_ONLY]
     known = set(signature.parameters)
     named_alike = all(names.get(name) == name for name in known)

@@ -27,7 +27,7 @@ class Webhook:
     def __init__(self, url: str, secret: str | Sequence[str], *, timeout: float = 15.0) -> None:
         try:
             self._url = httpx2.URL(url)
-        except (httpx2.InvalidURL, TypeError):
+        except httpx2.InvalidURL, TypeError:
             self._url = httpx2.URL()
         if self._url.scheme not in ("http", "https") or not self._url.host:
             raise UsageError("A Webhook needs a whole URL that starts with https:// or http://.")
@@ -76,7 +76,7 @@ class Webhook:
 def _key(secret: Any) -> bytes:
     try:
         key = base64.b64decode(secret.strip().removeprefix("whsec_"), validate=True)
-    except (ValueError, AttributeError, TypeError):
+    except ValueError, AttributeError, TypeError:
         key = b""
     if len(key) < _SECRET_BYTES_MIN:
         raise UsageError(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any
 
 from sagaflow_mcp.engine import current
 from sagaflow_mcp.engine.action import Action, Arguments, Hook
@@ -15,7 +15,6 @@ from sagaflow_mcp.model.errors import CannotUndo, JournalError, Refused, SagaFlo
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.values import canonical, clip, encode, readable, storable
 
-T = TypeVar("T")
 _ERROR_CHARACTERS_MAX = 2000
 _PREVIEW_CHARACTERS_MAX = 200_000
 
@@ -28,7 +27,7 @@ class State:
     def __init__(self, data: Any, text: str) -> None:
         self.data, self.text, self.canonical = data, text, canonical(data)
 
-    def same(self, other: "State | None") -> bool:
+    def same(self, other: State | None) -> bool:
         return other is not None and self.canonical == other.canonical
 
 
@@ -44,7 +43,7 @@ class Work:
         self.on_overdue: Callable[[], None] | None = None
 
     @classmethod
-    async def of(cls, engine: Engine, action: Action, step: Step) -> "Work":
+    async def of(cls, engine: Engine, action: Action, step: Step) -> Work:
         """The work of a recorded step, with exactly the arguments that were recorded."""
         data, detail = await engine.value(step.args), step.detail
         arguments = action.parse(await engine.value(detail["given"]) if "given" in detail else data)
@@ -107,7 +106,7 @@ class Work:
         plain = type(error) is Refused or isinstance(error, SagaFlowError | CannotUndo)
         return self.hide(str(error) if plain else f"{type(error).__name__}: {error}".removesuffix(": "))
 
-    async def call(self, hook: Callable[[Any], Awaitable[T]], argument: Any) -> T:
+    async def call[T](self, hook: Callable[[Any], Awaitable[T]], argument: Any) -> T:
         """Run user code as this step, within the tool's deadline."""
         context, seconds = self.context, self.action.timeout
         token, context.dropped = current.frame.set(context), None
@@ -131,7 +130,7 @@ class Work:
         finally:
             current.frame.reset(token)
 
-    async def _within_deadline(self, work: Awaitable[T], seconds: float) -> T:
+    async def _within_deadline[T](self, work: Awaitable[T], seconds: float) -> T:
         task = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task], timeout=seconds)
@@ -178,7 +177,7 @@ class Work:
         except Exception as error:
             raise self.hook_failed("state", error) from error
 
-    async def ask(self, option: str, hook: Hook[T] | None) -> T | None:
+    async def ask[T](self, option: str, hook: Hook[T] | None) -> T | None:
         """The answer of a hook that runs before the step does. If it fails, the step does not run."""
         try:
             return None if hook is None else await self.call(hook, self.arguments)

@@ -1,7 +1,6 @@
 """The journal as the engine uses it: its writer, with reads and search beside it."""
 
 import asyncio
-from typing import TypeVar
 
 from sagaflow_mcp.journal.listing import words_wanted
 from sagaflow_mcp.journal.queries import Query
@@ -11,12 +10,11 @@ from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Step
 from sagaflow_mcp.model.search import Search
 
-T = TypeVar("T")
 _INDEX_WAIT_SECONDS = 5.0
 
 
 class Journal(Writer):
-    async def read(self, query: Query[T]) -> T:
+    async def read[T](self, query: Query[T]) -> T:
         try:
             return query.build(await self.driver.fetch(query.sql, query.params))
         except Exception as error:
@@ -34,6 +32,6 @@ class Journal(Writer):
         if words_wanted(search):
             try:
                 await self.index(_INDEX_WAIT_SECONDS)
-            except (JournalError, TimeoutError):  # a journal that cannot be written can still be searched
+            except JournalError, TimeoutError:  # a journal that cannot be written can still be searched
                 return await scan(self.read, search)
         return await self.read(self.driver.index.find(search))

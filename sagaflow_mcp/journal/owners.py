@@ -2,13 +2,15 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy import psutil
+lazy from filelock import (
+    BaseFileLock,
+    FileLock,  # slow to import, and commands that only read never need it
+)
 
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Owner
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 
 class InProcessOwners:
@@ -32,9 +34,7 @@ class FileLockOwners:
         self._folder = folder
         self._held: dict[str, BaseFileLock] = {}
 
-    def _lock(self, owner: Owner) -> "BaseFileLock":
-        from filelock import FileLock  # slow to import, and commands that only read never need it
-
+    def _lock(self, owner: Owner) -> BaseFileLock:
         return FileLock(self._folder / owner.id, mode=0o600, thread_local=False, blocking=False)
 
     def hold(self, owner: Owner) -> None:
@@ -66,8 +66,6 @@ class FileLockOwners:
 
 def _may_be_running(owner: Owner) -> bool:
     """For a lock file that was cleaned away, or left behind when the journal was copied."""
-    import psutil
-
     try:
         process = psutil.Process(owner.pid)
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() <= owner.at + 2

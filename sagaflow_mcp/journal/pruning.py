@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.driver import SearchIndex
@@ -12,8 +12,6 @@ from sagaflow_mcp.journal.journal import Journal
 from sagaflow_mcp.journal.queries import Query, Rows
 from sagaflow_mcp.journal.transaction import Transaction
 from sagaflow_mcp.model.records import WITHOUT_EFFECT, Run
-
-T = TypeVar("T")
 
 _BATCH_ROWS = 500
 _PAUSE_SECONDS = 0.002  # long enough for a process that is polling for SQLite's lock to take it
@@ -94,7 +92,7 @@ async def prune(journal: Journal, before: float) -> Pruned:
     return Pruned(runs, steps)
 
 
-async def _write(journal: Journal, function: Callable[[Transaction], T]) -> T:
+async def _write[T](journal: Journal, function: Callable[[Transaction], T]) -> T:
     result = await journal.write(function)
     await asyncio.sleep(_PAUSE_SECONDS)
     return result

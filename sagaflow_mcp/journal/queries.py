@@ -3,11 +3,10 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from sagaflow_mcp.model.records import Event, Key, Owner, Run, Step, StepStatus, Target, Turn
 
-T = TypeVar("T")
 Rows = Sequence[Sequence[Any]]
 
 STEP = "SELECT " + ", ".join(f"s.{name}" for name in Step._fields) + " FROM saga_step s"
@@ -20,7 +19,7 @@ _IDS_PER_QUERY = 500
 _UNSETTLED = "s.status IN ('proposed', 'approved', 'started', 'unknown', 'undoing')"
 
 
-class Query(Generic[T]):
+class Query[T]:
     __slots__ = ("build", "params", "sql")
 
     def __init__(self, sql: str, params: Sequence[Any], build: Callable[[Rows], T]) -> None:
@@ -33,11 +32,11 @@ class Likely(Query[bool]):
     __slots__ = ()
 
 
-def one(make: Callable[[Sequence[Any]], T]) -> Callable[[Rows], T | None]:
+def one[T](make: Callable[[Sequence[Any]], T]) -> Callable[[Rows], T | None]:
     return lambda rows: make(rows[0]) if rows else None
 
 
-def many(make: Callable[[Sequence[Any]], T]) -> Callable[[Rows], list[T]]:
+def many[T](make: Callable[[Sequence[Any]], T]) -> Callable[[Rows], list[T]]:
     return lambda rows: [make(row) for row in rows]
 
 
@@ -49,7 +48,7 @@ def column(rows: Rows) -> list[Any]:
     return [row[0] for row in rows]
 
 
-def in_chunks(query: Callable[[Sequence[str]], Query[T]], ids: Sequence[str]) -> Iterator[Query[T]]:
+def in_chunks[T](query: Callable[[Sequence[str]], Query[T]], ids: Sequence[str]) -> Iterator[Query[T]]:
     """A query by ids as several, since a statement takes only so many parameters."""
     return (query(ids[at : at + _IDS_PER_QUERY]) for at in range(0, len(ids), _IDS_PER_QUERY))
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import aiosqlite
 
@@ -18,8 +18,6 @@ from sagaflow_mcp.journal.queries import Rows
 from sagaflow_mcp.journal.sqlite_search import FullTextIndex
 from sagaflow_mcp.journal.transaction import Execute
 from sagaflow_mcp.model.errors import JournalError
-
-T = TypeVar("T")
 
 _WAL_BYTES_KEPT = 16 * 1024 * 1024
 # A commit writes a few small rows, each on a page of its own. Smaller pages still would slow large values.
@@ -53,7 +51,7 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _when_unlocked(action: Callable[[T], object], argument: T, wait: float) -> None:
+def _when_unlocked[T](action: Callable[[T], object], argument: T, wait: float) -> None:
     """SQLite's own busy handler sleeps up to 100 ms at a time, which starves a process among many."""
     deadline = None
     while True:

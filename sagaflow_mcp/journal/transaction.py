@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from operator import itemgetter
-from typing import Any, Protocol, TypedDict, TypeVar, Unpack
+from typing import Any, Protocol, TypedDict, Unpack
 
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.queries import Query
@@ -21,8 +21,6 @@ from sagaflow_mcp.model.records import (
     Turn,
 )
 from sagaflow_mcp.model.stored import Large, blob_of
-
-T = TypeVar("T")
 
 
 class Cursor(Protocol):
@@ -119,7 +117,7 @@ class Transaction:
         self._latest_write: tuple[str, ...] = ()
         self._settings: dict[str, str | None] = {}
 
-    def read(self, query: Query[T]) -> T:
+    def read[T](self, query: Query[T]) -> T:
         return query.build(self._execute(query.sql, query.params).fetchall())
 
     def change(self, sql: str, params: Sequence[Any] = ()) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from sagaflow_mcp.journal.batches import Committer, Write
 from sagaflow_mcp.journal.driver import AnyDriver, Busy, SharedDriver
@@ -17,7 +17,6 @@ from sagaflow_mcp.journal.writer_thread import WriterThread
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Run, Step
 
-T = TypeVar("T")
 # The owner under which a task began. If that owner loses its lease, the task can start nothing.
 acting_for: ContextVar[str] = ContextVar("sagaflow_acting_for", default="")
 
@@ -89,7 +88,7 @@ class Writer:
             self._thread.stop()
             self._thread = None
 
-    def write(
+    def write[T](
         self,
         function: Callable[[Transaction], T],
         *,
@@ -178,7 +177,7 @@ class Writer:
             job = partial(committer.commit, batch, sync, staged)
         self._off_loop(loop, batch, job, partial(self._finish, batch))
 
-    def _off_loop(
+    def _off_loop[T](
         self, loop: asyncio.AbstractEventLoop, batch: list[Write], job: Callable[[], T], then: Callable[[T], None]
     ) -> None:
         assert self._thread is not None

@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class WriterThread:
@@ -16,7 +14,7 @@ class WriterThread:
         self._jobs = SimpleQueue()
         threading.Thread(target=self._work, name="sagaflow-journal", daemon=True).start()
 
-    def start(self, loop: asyncio.AbstractEventLoop, job: Callable[[], T], then: Callable[[T], None]) -> None:
+    def start[T](self, loop: asyncio.AbstractEventLoop, job: Callable[[], T], then: Callable[[T], None]) -> None:
         """`job` must not raise. `then` is called on the loop with its result."""
         self._jobs.put((loop, job, then))
 

@@ -24,7 +24,7 @@ class Secrets(set[str]):
     _lengths: dict[str, set[int]]
 
     @classmethod
-    def of(cls, known: Iterable[str]) -> "Secrets":
+    def of(cls, known: Iterable[str]) -> Secrets:
         return known if isinstance(known, Secrets) else cls(known)
 
     def _catch_up(self) -> None:

@@ -38,7 +38,7 @@ def moment(text: str, now: float, *, end_of_day: bool = False) -> float:
         return max(now - ago, 0.0)
     try:
         seconds = datetime.fromisoformat(text.strip()).timestamp()
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         raise SagaFlowError(
             "invalid_arguments",
             f"{text[:80]!r} is not a time. Use a duration such as 30m, 2h or 7d, or 2027-01-31T09:00:00Z.",

@@ -81,6 +81,6 @@ class Budget:
             return None
         try:
             size = abs(float(amount))
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             return float("inf")
         return size if size == size else float("inf")

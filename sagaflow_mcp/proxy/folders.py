@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 from urllib.parse import urlsplit
+lazy from urllib.request import url2pathname
 
 import anyio
 
@@ -145,8 +146,6 @@ def parents(path: str) -> Iterator[str]:
 def _root_paths(upstream: Upstream) -> list[str]:
     if not upstream.roots:
         return []
-    from urllib.request import url2pathname
-
     return [url2pathname(urlsplit(str(root.uri)).path) for root in upstream.roots]
 
 

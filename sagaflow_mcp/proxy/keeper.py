@@ -10,6 +10,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+lazy import ctypes
+
+lazy import psutil
 
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 0.3
@@ -17,8 +20,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _end_descendants() -> None:
-    import psutil
-
     descendants = psutil.Process().children(recursive=True)
     for process in descendants:
         with suppress(psutil.Error):
@@ -33,8 +34,6 @@ def main() -> None:
     psutil_folder, proxy, *command = sys.argv[1:]
     sys.path.append(psutil_folder)
     if sys.platform == "linux":  # so that a daemon which left the session is still a descendant
-        import ctypes
-
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     stopped: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))

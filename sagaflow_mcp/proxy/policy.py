@@ -154,7 +154,7 @@ class Rule(Table):
     def path_arguments(self) -> list[str]:
         return [*self.paths, *filter(None, [self.makes_folder]), *(self.moves or ())]
 
-    def under(self, other: "Rule") -> "Rule":
+    def under(self, other: Rule) -> Rule:
         """This rule, with whatever the other says laid over it."""
         return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
 
@@ -246,8 +246,5 @@ class Policy(Rules):
         return self
 
 
-T = typing.TypeVar("T", bound=Table)
-
-
-def load(path: Path, model: type[T]) -> T:
+def load[T: Table](path: Path, model: type[T]) -> T:
     return toml_files.load(path, model, SetupError)

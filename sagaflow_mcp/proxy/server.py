@@ -38,6 +38,7 @@ from sagaflow_mcp.proxy.wrapped import WrappedTool
 from sagaflow_mcp.server import replies
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
 from sagaflow_mcp.server.gateway import Gateway
+lazy from sagaflow_mcp.engine.webhook import Webhook
 
 
 @asynccontextmanager
@@ -230,8 +231,6 @@ class Proxy:
 def _webhook(setup: Setup) -> Sink | None:
     if (spec := setup.policy.webhook) is None:
         return None
-    from sagaflow_mcp.engine.webhook import Webhook
-
     where = f"{setup.path}: webhook"
     try:
         return Webhook(expand(spec.url, where), [expand(secret, where) for secret in spec.secret])

@@ -14,6 +14,7 @@ from sagaflow_mcp.proxy.upstream import ALL_CAPABILITIES
 from sagaflow_mcp.server import desktop
 from sagaflow_mcp.server.guarded import BACKGROUND_DELAY_SECONDS
 from sagaflow_mcp.server.stdio import Stdio
+lazy from sagaflow_mcp.server import http  # a stdio server starts sooner without it
 
 _OPENING_SECONDS = 1.0
 _DECLARED = types.CLIENT_CAPABILITIES_META_KEY
@@ -45,8 +46,6 @@ async def over_stdio(proxy: Proxy) -> None:
 
 
 async def over_http(proxy: Proxy, **options: Any) -> None:
-    from sagaflow_mcp.server import http  # a stdio server starts sooner without it
-
     proxy.remember_launch()
     async with proxy:
         await proxy.worker.begin()

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mcp import StdioServerParameters, stdio_client
+lazy from mcp.client.streamable_http import streamable_http_client
+lazy from mcp.shared._httpx_utils import create_mcp_http_client
 
 from sagaflow_mcp.model import masking
 from sagaflow_mcp.proxy.policy import UpstreamSpec
@@ -76,9 +78,6 @@ async def child(spec: UpstreamSpec, stderr: Stderr) -> AsyncIterator[Any]:
 
 @asynccontextmanager
 async def remote(spec: UpstreamSpec) -> AsyncIterator[Any]:
-    from mcp.client.streamable_http import streamable_http_client
-    from mcp.shared._httpx_utils import create_mcp_http_client
-
     assert spec.url is not None
     async with (
         create_mcp_http_client(headers=spec.headers) as http,

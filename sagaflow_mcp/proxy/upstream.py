@@ -5,7 +5,7 @@ import contextvars
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 from mcp import Client, MCPError, types
@@ -20,7 +20,6 @@ from sagaflow_mcp.proxy import naming, transports
 from sagaflow_mcp.proxy.callers import Caller, cannot_ask
 from sagaflow_mcp.proxy.policy import SetupError, UpstreamSpec
 
-T = TypeVar("T", bound=BaseModel)
 TOOL_RESULT: TypeAdapter[Any] = TypeAdapter(types.CallToolResult | types.InputRequiredResult)
 ALL_CAPABILITIES = frozenset({"elicitation", "sampling", "roots"})
 _ROUNDS_MAX = 50
@@ -174,7 +173,9 @@ class Upstream:
             self.tools = tools
             self.on_tools()
 
-    async def send(self, request: Any, result: type[T] | TypeAdapter[T], caller: Caller | None = None) -> T:
+    async def send[T: BaseModel](
+        self, request: Any, result: type[T] | TypeAdapter[T], caller: Caller | None = None
+    ) -> T:
         """One round of a request. It is never sent twice."""
         session, lost = await self.session(), self._lost
         progress = None
@@ -296,13 +297,13 @@ class _Watched:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def __aiter__(self) -> "_Watched":
+    def __aiter__(self) -> _Watched:
         return self
 
     async def __anext__(self) -> Any:
         return await self._stream.__anext__()
 
-    async def __aenter__(self) -> "_Watched":
+    async def __aenter__(self) -> _Watched:
         await self._stream.__aenter__()
         return self
 

@@ -132,7 +132,7 @@ class WrappedTool:
             # A comparison with something missing, or of the wrong type, is null: that is no reason to go ahead.
             try:
                 answer = evaluate(approve, {"args": arguments.values})
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return f"the policy's {approve} cannot be worked out for these arguments"
             compares = expressions.compiled(approve).parsed["type"] == "comparator"
             if is_true(answer) or (answer is None and compares):

@@ -29,6 +29,7 @@ from sagaflow_mcp.server import desktop, replies, stdio
 from sagaflow_mcp.server.agent_tools import INSTRUCTIONS
 from sagaflow_mcp.server.functions import FunctionTool
 from sagaflow_mcp.server.gateway import Gateway, Reply
+lazy from sagaflow_mcp.server import http  # a stdio server starts sooner without it
 
 Server = MCPServer[Any]
 # Clients start a server to check its health and kill it half a second later.
@@ -80,16 +81,12 @@ class GuardedServer:
             desktop.notify_of_proposals(self.engine)
             stdio.run(self.server._lowlevel_server)
         elif transport == "streamable-http":
-            from sagaflow_mcp.server import http  # a stdio server starts sooner without it
-
             self.background_delay = 0
             http.serve(self.server, self.engine, **options)
         else:
             raise UsageError(f'The transport must be "stdio" or "streamable-http", not {transport!r}.')
 
     def http_app(self, options: dict[str, Any]) -> Starlette:
-        from sagaflow_mcp.server import http
-
         self.background_delay = 0
         return http.http_app(self.server, self.engine, **options)
 

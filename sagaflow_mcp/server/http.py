@@ -138,6 +138,6 @@ async def _health(engine: Engine, _: Request) -> JSONResponse:
         with anyio.fail_after(_HEALTH_SECONDS):
             await engine.ready()
             await engine.journal.read(queries.last_position())
-    except (SagaFlowError, TimeoutError):
+    except SagaFlowError, TimeoutError:
         return JSONResponse({"status": "journal_unavailable"}, 503)
     return JSONResponse({"status": "ok"})

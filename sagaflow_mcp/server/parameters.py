@@ -124,7 +124,7 @@ def _filled_in(sent: Any, data: Any) -> Any:
     if isinstance(sent, dict) and isinstance(data, dict):
         return data | {name: _filled_in(item, data.get(name)) for name, item in sent.items()}
     if isinstance(sent, list) and isinstance(data, list) and len(sent) == len(data):
-        return list(map(_filled_in, sent, data))
+        return list(map(_filled_in, sent, data, strict=True))
     return sent
 
 

@@ -2,14 +2,11 @@
 
 import tomllib
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-T = TypeVar("T", bound=BaseModel)
 
-
-def load(path: Path, model: type[T], failure: type[Exception]) -> T:
+def load[T: BaseModel](path: Path, model: type[T], failure: type[Exception]) -> T:
     """Raises `failure`."""
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))

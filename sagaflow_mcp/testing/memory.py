@@ -2,18 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sagaflow_mcp.model.records import Event
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.flow import SagaFlow  # the MCP SDK is slow to load, and the clock does without it
 
 
-def memory_flow(name: str = "test", **options: Any) -> "SagaFlow":
+def memory_flow(name: str = "test", **options: Any) -> SagaFlow:
     """A flow whose journal touches no file. `options` are those of SagaFlow."""
-    from sagaflow_mcp.flow import SagaFlow  # the MCP SDK is slow to load, and the clock does without it
-
     return SagaFlow(name, **{"journal": ":memory:", **options})
 
 

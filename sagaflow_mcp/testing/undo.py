@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sagaflow_mcp.engine import calls
 from sagaflow_mcp.engine.claims import Options
@@ -10,15 +10,13 @@ from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.engine.current import as_async
 from sagaflow_mcp.engine.undoing import Reversal
 from sagaflow_mcp.model.errors import UsageError
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.flow import SagaFlow
 
 _PERSON = "prove_undo"
 
 
 async def prove_undo(
-    flow: "SagaFlow", name: str, args: Mapping[str, Any], *, state: Callable[[], Any], twice: bool = True
+    flow: SagaFlow, name: str, args: Mapping[str, Any], *, state: Callable[[], Any], twice: bool = True
 ) -> None:
     """Really run a tool, undo it, and run its undo again. Raises AssertionError unless `state()` is as it began.
 

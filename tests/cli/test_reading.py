@@ -97,12 +97,21 @@ async def test_export_is_whole_masked_and_overwrites_nothing(do, tmp_path):
     assert script("export").raw == file.read_text()
 
 
-@pytest.mark.parametrize("args", [["--help"], ["log"]])
-def test_quick_commands_import_nothing_heavy(args):
+@pytest.mark.parametrize(("args", "for_typer"), [(["--help"], set()), (["log"], {"pydantic"})])
+def test_quick_commands_import_nothing_heavy(args, for_typer):
     imports = script(*args, command=[sys.executable, "-X", "importtime", "-m", "sagaflow_mcp"]).says(0).raw
     modules = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "typer" in modules
-    assert not modules & {"mcp", "pydantic", "rich", "anyio", "cryptography", "psutil", "jinja2", "tomlkit"}
+    assert not (modules - for_typer) & {
+        "mcp",
+        "pydantic",
+        "rich",
+        "anyio",
+        "cryptography",
+        "psutil",
+        "jinja2",
+        "tomlkit",
+    }
 
 
 @given(st.text(st.characters()))

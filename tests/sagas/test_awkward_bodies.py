@@ -188,7 +188,7 @@ async def test_a_caller_is_let_go_when_its_flow_closes_during_a_long_undo(make_f
 
 
 async def test_the_engines_tasks_do_not_go_through_the_programs_task_factory(flow, put, shop):
-    """An eager factory, as Python 3.12 has, would run a step before its saga had noted it."""
+    """An eager factory would run a step before its saga had noted it."""
     loop, made = asyncio.get_running_loop(), []
 
     def factory(loop, work, **options):

@@ -19,7 +19,7 @@ from tests.tools.kit import Agent, until
 
 class Tree(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    children: list["Tree"]
+    children: list[Tree]
 
 
 class Clashing(BaseModel):

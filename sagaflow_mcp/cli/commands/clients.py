@@ -1,20 +1,23 @@
 """install, uninstall and doctor: connecting clients, and finding out why one does not work."""
 
 import os
+from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.clients import Client
 from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, JournalOption, JsonOption, fail, print_json, say
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from sagaflow_mcp.cli.clients.files import ConfigFile
-    from sagaflow_mcp.cli.clients.installing import Installer
-
+lazy from sagaflow_mcp.cli import checkup
+lazy from sagaflow_mcp.cli.clients import files
+lazy from sagaflow_mcp.cli.clients.files import ConfigError, ConfigFile
+lazy from sagaflow_mcp.cli.clients.guarding import guarded
+lazy from sagaflow_mcp.cli.clients.installing import Installer
+lazy from sagaflow_mcp.cli.loading import split
+lazy from sagaflow_mcp.journal.location import default_path, driver_for, location_of
+lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 ClientOption = Annotated[Client, typer.Option(help="Whose configuration.")]
 ProjectOption = Annotated[bool, typer.Option("--project", help="Only the file of the project in this folder.")]
@@ -22,29 +25,20 @@ ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Only th
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
-def _named_file(client: str, project: bool, config: Path | None) -> "ConfigFile | None":
-    from sagaflow_mcp.cli.clients import files
-
+def _named_file(client: str, project: bool, config: Path | None) -> ConfigFile | None:
     if project and config is None:
         return files.project_file(client) or fail(f"{client} has no file for a project.", BAD_USAGE)
     return files.ConfigFile(client, config) if config else None
 
 
-def _files(client: str, project: bool, config: Path | None) -> "list[ConfigFile]":
-    from sagaflow_mcp.cli.clients import files
-
+def _files(client: str, project: bool, config: Path | None) -> list[ConfigFile]:
     named = _named_file(client, project, config)
     if named and not named.path.exists():
         fail(f"There is no file {named.path}.")
     return [named] if named else files.existing_files(client)
 
 
-def _change(journal: str | None, work: "Callable[[Installer], None]") -> None:
-    from sagaflow_mcp.cli.clients.files import ConfigError
-    from sagaflow_mcp.cli.clients.installing import Installer
-    from sagaflow_mcp.journal.location import driver_for, location_of
-    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
-
+def _change(journal: str | None, work: Callable[[Installer], None]) -> None:
     installer = Installer()
     try:
         if journal or os.environ.get("SAGAFLOW_JOURNAL"):  # a client does not share this terminal's variables
@@ -72,12 +66,10 @@ def install(
     journal: JournalOption = None,
 ) -> None:
     """Add a server to a client, or guard those it has."""
-    from sagaflow_mcp.cli.clients import files
-
     if (file is None and (name or env)) or not all(pair.find("=") > 0 for pair in env or ()):
         fail("--name and --env go with a file, and --env takes NAME=VALUE.", BAD_USAGE)
 
-    def work(installer: "Installer") -> None:
+    def work(installer: Installer) -> None:
         if file is not None:
             named = _named_file(client, project or client == Client.VSCODE, config)
             environment = dict(pair.split("=", 1) for pair in env or ())
@@ -100,15 +92,13 @@ def uninstall(
     config: ConfigOption = None,
 ) -> None:
     """Reverse install. The journal stays."""
-    from sagaflow_mcp.cli.clients.guarding import guarded
-    from sagaflow_mcp.cli.loading import split
 
     def is_named(name: str, served: str | None) -> bool:
         chosen = [split(given) for given in names or ()]
         file, flow = split(served) if served else (None, None)
         return not names or name in names or (file, flow) in chosen or (file, None) in chosen
 
-    def work(installer: "Installer") -> None:
+    def work(installer: Installer) -> None:
         found = [
             (one, entry, how)
             for one in _files(client, project, config)
@@ -135,11 +125,6 @@ def doctor(
     """Check the journal, the clients' files and each server."""
     if client is None and (project or config):
         fail("--project and --config go with --client.", BAD_USAGE)
-    from itertools import chain
-
-    from sagaflow_mcp.cli import checkup
-    from sagaflow_mcp.journal.location import default_path
-
     place = journal or os.environ.get("SAGAFLOW_JOURNAL") or str(default_path())
     files = [one for each in ([client] if client else Client) for one in _files(each, project, config)]
     for one in files:

@@ -2,14 +2,19 @@
 
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy import os
+lazy import subprocess
+lazy import threading
+lazy import webbrowser
 
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail, with_engine
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.cli.clients.files import configured_variables
+lazy from sagaflow_mcp.console import hosting
+lazy from sagaflow_mcp.console.local import LocalConsole
+lazy from sagaflow_mcp.engine.core import Engine
 
 _NOBODY_TO_TELL = (
     "The console gives its link only to a terminal or a browser, and there is neither here. Run it in a terminal."
@@ -30,13 +35,7 @@ def console(
         with_engine(journal, lambda engine: _serve(engine, port, browser))
 
 
-async def _serve(engine: "Engine", port: int, browser: bool) -> None:
-    import threading
-
-    from sagaflow_mcp.cli.clients.files import configured_variables
-    from sagaflow_mcp.console import hosting
-    from sagaflow_mcp.console.local import LocalConsole
-
+async def _serve(engine: Engine, port: int, browser: bool) -> None:
     browser = browser and _has_browser()
     if not browser and not sys.stdout.isatty():
         fail(_NOBODY_TO_TELL)
@@ -53,9 +52,6 @@ async def _serve(engine: "Engine", port: int, browser: bool) -> None:
 
 def _has_browser() -> bool:
     """A text browser does not count: it would take over the terminal, or print the page to whoever ran this."""
-    import os
-    import webbrowser
-
     if sys.platform not in ("darwin", "win32") and not any(map(os.getenv, ["DISPLAY", "WAYLAND_DISPLAY", "BROWSER"])):
         return False
     try:
@@ -66,8 +62,6 @@ def _has_browser() -> bool:
 
 
 def _open(link: str) -> None:
-    import subprocess
-
     # In a process of its own, so that a browser which echoes its link cannot print it here.
     script = "import sys, webbrowser; sys.exit(not webbrowser.open(sys.stdin.read()))"
     quiet = subprocess.DEVNULL

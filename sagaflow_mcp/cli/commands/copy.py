@@ -1,13 +1,18 @@
 """copy: move a SQLite journal to PostgreSQL."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, fail, insist, say, with_engine
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.engine import intents, takeover
+lazy from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.journal.driver import SharedDriver
+lazy from sagaflow_mcp.journal.journal import Journal
+lazy from sagaflow_mcp.journal.location import driver_for
+lazy from sagaflow_mcp.journal.postgres import copying
+lazy from sagaflow_mcp.journal.postgres.driver import PostgresDriver
+lazy from sagaflow_mcp.journal.sqlite import SqliteDriver
 
 
 def copy(
@@ -15,19 +20,11 @@ def copy(
     target: Annotated[str, typer.Argument(help="The postgresql:// URL of an empty journal.")],
 ) -> None:
     """Move a SQLite journal to PostgreSQL whole, and pause the old one."""
-    from sagaflow_mcp.engine import intents, takeover
-    from sagaflow_mcp.journal.driver import SharedDriver
-    from sagaflow_mcp.journal.journal import Journal
-    from sagaflow_mcp.journal.location import driver_for
-    from sagaflow_mcp.journal.sqlite import SqliteDriver
 
-    async def move(engine: "Engine") -> None:
+    async def move(engine: Engine) -> None:
         old, new = engine.journal.driver, driver_for(target)
         if not (isinstance(old, SqliteDriver) and old.path and isinstance(new, SharedDriver)):
             fail("SOURCE must be a SQLite journal's file, and TARGET a postgresql:// URL.", BAD_USAGE)
-        from sagaflow_mcp.journal.postgres import copying
-        from sagaflow_mcp.journal.postgres.driver import PostgresDriver
-
         assert isinstance(new, PostgresDriver)
         insist(f"Copy {old.place} to {new.place}, and pause all writes on the old journal?")
         await takeover.reap(engine)  # only this machine can tell that a server of the old journal is dead

@@ -1,6 +1,6 @@
 """approve, reject, resolve, undo, cancel and dismiss: what only a person may do."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -17,9 +17,9 @@ from sagaflow_mcp.cli.common import (
     need_terminal,
     with_engine,
 )
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.cli import deciding, finding, undoing
+lazy from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.engine.history import search_for
 
 Id = Annotated[str, typer.Argument(help="The start of its id is enough.")]
 Reason = Annotated[str | None, typer.Option(help="Why. The agent can read it.")]
@@ -39,8 +39,6 @@ def approve(
 ) -> None:
     """Look at a proposal, approve it, and have it run."""
     need_terminal()
-    from sagaflow_mcp.cli import deciding
-
     with_engine(
         journal,
         lambda engine: deciding.approve(
@@ -52,8 +50,6 @@ def approve(
 def reject(id: Id, reason: Reason = None, force: Force = False, journal: JournalOption = None) -> None:
     """Reject a proposal. In a saga, that undoes the saga."""
     need_terminal()
-    from sagaflow_mcp.cli import deciding
-
     with_engine(journal, lambda engine: deciding.reject(engine, id, reason, force))
 
 
@@ -70,8 +66,6 @@ def resolve(
     if applied == not_applied or (not_applied and result is not None):
         fail("Give either --applied, with --result if you have it, or --not-applied.", BAD_USAGE)
     need_terminal()
-    from sagaflow_mcp.cli import deciding
-
     with_engine(journal, lambda engine: deciding.resolve(engine, id, applied, result, reason, force))
 
 
@@ -97,10 +91,8 @@ def undo(
         fail("--json goes with --preview. Scripts undo through the Python API.", BAD_USAGE)
     if not preview:
         need_terminal()
-    from sagaflow_mcp.cli import finding, undoing
-    from sagaflow_mcp.engine.history import search_for
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         chosen = [(await finding.find(engine, given)).id for given in ids or ()]
         if since:
             search = search_for(engine, since=since, until=until, tool=tool, server=server, actor=actor, tenant=tenant)
@@ -113,16 +105,12 @@ def undo(
 def cancel(id: Id, force: Force = False, journal: JournalOption = None) -> None:
     """Stop a running saga at its next step and undo it."""
     need_terminal()
-    from sagaflow_mcp.cli import deciding
-
     with_engine(journal, lambda engine: deciding.cancel(engine, id, force))
 
 
 def dismiss(id: Id, force: Force = False, journal: JournalOption = None) -> None:
     """Take a flagged saga or a failed undo off the pending list."""
     need_terminal()
-    from sagaflow_mcp.cli import deciding
-
     with_engine(journal, lambda engine: deciding.dismiss(engine, id, force))
 
 

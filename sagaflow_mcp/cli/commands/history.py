@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -20,10 +20,10 @@ from sagaflow_mcp.cli.common import (
     say,
     with_engine,
 )
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
-    from sagaflow_mcp.model.search import Search
+lazy from sagaflow_mcp.cli import finding, printing, reading
+lazy from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.engine.history import search_for
+lazy from sagaflow_mcp.model.search import Search
 
 Words = Annotated[list[str] | None, typer.Argument(help="Words that must all be in the step.", show_default=False)]
 StatusOption = Annotated[str | None, typer.Option(help="Only this status, such as completed or undone.")]
@@ -31,10 +31,8 @@ ReadsOption = Annotated[bool, typer.Option("--reads", help="Include reads.")]
 _FILTERS = ("tool", "status", "server", "actor", "tenant", "since", "until", "reads", "limit", "cursor")
 
 
-def _search(engine: "Engine", context: typer.Context) -> "Search":
+def _search(engine: Engine, context: typer.Context) -> Search:
     """What the command's words and filters ask for."""
-    from sagaflow_mcp.engine.history import search_for
-
     filters = {name: value for name, value in context.params.items() if name in _FILTERS}
     return search_for(engine, " ".join(context.params["words"] or ()), **filters)
 
@@ -57,8 +55,6 @@ def log(
     journal: JournalOption = None,
 ) -> None:
     """List and search what was done, newest first."""
-    from sagaflow_mcp.cli import reading
-
     work = reading.follow if follow else reading.log
     with_engine(journal, lambda engine: work(engine, _search(engine, context), as_json), create=follow)
 
@@ -70,8 +66,6 @@ def show(
     journal: JournalOption = None,
 ) -> None:
     """Show a step with its before and after, or a run's trail."""
-    from sagaflow_mcp.cli import reading
-
     with_engine(journal, lambda engine: reading.show(engine, id, as_json, full))
 
 
@@ -79,8 +73,6 @@ def pending(
     server: ServerOption = None, tenant: TenantOption = None, as_json: JsonOption = False, journal: JournalOption = None
 ) -> None:
     """List what waits for a person."""
-    from sagaflow_mcp.cli import reading
-
     with_engine(journal, lambda engine: reading.pending(engine, tenant, server, as_json))
 
 
@@ -99,9 +91,8 @@ def export(
     journal: JournalOption = None,
 ) -> None:
     """Write steps as JSON Lines, whole and with secrets masked."""
-    from sagaflow_mcp.cli import finding, printing, reading
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         search = _search(engine, context)
         await finding.require_known(engine, "server", server)
         if output is None:

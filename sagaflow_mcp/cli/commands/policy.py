@@ -6,14 +6,13 @@ import typer
 
 from sagaflow_mcp.cli.commands.wrap import CommandArgument, ConfigOption, HeaderOption, UrlOption, run_proxy
 from sagaflow_mcp.cli.common import fail
+lazy from sagaflow_mcp.proxy import checking, drafting, server, setup
 
 
 def draft(command: CommandArgument = None, url: UrlOption = None, header: HeaderOption = None) -> None:
     """Print a commented starting policy: sagaflow-mcp policy draft -- COMMAND... > sagaflow.toml"""
 
     async def make() -> str:
-        from sagaflow_mcp.proxy import drafting, server, setup
-
         async with server.connected(setup.prepare(command or (), url=url, headers=header or ()), echo=False) as books:
             return drafting.draft(books[0])
 
@@ -29,8 +28,6 @@ def check(
         config, words = Path(words[0]), words[1:]
 
     async def report() -> tuple[str, list[str]]:
-        from sagaflow_mcp.proxy import checking, drafting, server, setup
-
         prepared = setup.prepare(words, url=url, headers=header or (), policy=config)
         async with server.connected(prepared, echo=False) as books:
             return drafting.table(books), [one.text for one in checking.findings(prepared, books)]

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, fail
+lazy from sagaflow_mcp.journal.schema import migrations
+lazy from sagaflow_mcp.model.errors import UsageError
 
 
 class Dialect(StrEnum):
@@ -26,9 +28,6 @@ def schema(
     since: Annotated[int, typer.Option(min=0, help="The version that the database has. Only later ones print.")] = 0,
 ) -> None:
     """Print the SQL that makes the journal's tables."""
-    from sagaflow_mcp.journal.schema import migrations
-    from sagaflow_mcp.model.errors import UsageError
-
     try:
         scripts = migrations(table_prefix, dialect)
     except UsageError as error:

@@ -2,15 +2,18 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
 from sagaflow_mcp.model.display import visible
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.cli.loading import check_journal, load_flow
+lazy from sagaflow_mcp.engine import temporal
+lazy from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.journal.location import driver_for
+lazy from sagaflow_mcp.journal.sqlite import SqliteDriver
+lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 
 def serve(
@@ -27,11 +30,6 @@ def serve(
     journal: JournalOption = None,
 ) -> None:
     """Run a file of decorated tools as an MCP server."""
-    from sagaflow_mcp.cli.loading import check_journal, load_flow
-    from sagaflow_mcp.engine import temporal
-    from sagaflow_mcp.journal.location import driver_for
-    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
-
     http = http or bool(host or port)
     if (auth or no_console or stateless) and not http:
         fail("--auth, --no-console and --stateless go with --http.", BAD_USAGE)
@@ -55,10 +53,8 @@ def serve(
         fail(str(error))
 
 
-def _name_journal(flow: "SagaFlow") -> None:
+def _name_journal(flow: SagaFlow) -> None:
     """A mistyped path makes an empty journal, which knows no earlier call."""
-    from sagaflow_mcp.journal.sqlite import SqliteDriver
-
     driver = flow.engine.journal.driver
     is_new = isinstance(driver, SqliteDriver) and not (driver.path and driver.path.exists())
     print(visible(f"Journal: {driver.place}{' (new)' if is_new else ''}"), file=sys.stderr)

@@ -1,13 +1,18 @@
 """`signal`: a person sends an event to a durable saga."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail, insist, parse_json, say, with_engine
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.cli import finding
+lazy from sagaflow_mcp.engine import decisions, runs
+lazy from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.journal import queries
+lazy from sagaflow_mcp.model import masking
+lazy from sagaflow_mcp.model.display import visible
+lazy from sagaflow_mcp.model.records import Run
+lazy from sagaflow_mcp.model.values import readable
 
 
 def register(app: typer.Typer) -> None:
@@ -21,17 +26,9 @@ def signal(
     journal: JournalOption = None,
 ) -> None:
     """Send an event to a durable saga. One that it is not yet waiting for is kept."""
-    from sagaflow_mcp.cli import finding
-    from sagaflow_mcp.engine import decisions, runs
-    from sagaflow_mcp.journal import queries
-    from sagaflow_mcp.model import masking
-    from sagaflow_mcp.model.display import visible
-    from sagaflow_mcp.model.records import Run
-    from sagaflow_mcp.model.values import readable
-
     value = parse_json(payload, "The payload")
 
-    async def describe(engine: "Engine") -> tuple[Run, list[str]]:
+    async def describe(engine: Engine) -> tuple[Run, list[str]]:
         run = await finding.find(engine, run_id)
         if not isinstance(run, Run) or run.kind != "durable":
             fail(f"{run_id} is not the run of a durable saga, so it takes no events.")

@@ -2,21 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, insist, need_terminal, say, with_engine
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.cli.printing import count
+lazy from sagaflow_mcp.engine import decisions, intents
+lazy from sagaflow_mcp.engine.core import Engine, os_user
+lazy from sagaflow_mcp.engine.history import bring_up_to_date
+lazy from sagaflow_mcp.engine.vault import KEY_VARIABLE
+lazy from sagaflow_mcp.journal import pruning, queries, upkeep
+lazy from sagaflow_mcp.model.errors import JournalError
+lazy from sagaflow_mcp.model.search import moment
 
 
 def pause(journal: JournalOption = None) -> None:
     """Stop new writes in every server on the journal."""
-    from sagaflow_mcp.engine import decisions
-    from sagaflow_mcp.engine.core import os_user
-
     with_engine(journal, lambda engine: decisions.set_paused(engine, os_user()))
     say("Paused. Reads and undo go on. sagaflow-mcp resume lets writes go on too.")
 
@@ -24,10 +26,8 @@ def pause(journal: JournalOption = None) -> None:
 def resume(journal: JournalOption = None) -> None:
     """Let writes go on after a pause."""
     need_terminal()
-    from sagaflow_mcp.engine import decisions, intents
-    from sagaflow_mcp.journal import queries
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         by = await engine.journal.read(queries.setting(intents.PAUSED))
         if by is None:
             return say("Writes are not paused.")
@@ -41,9 +41,8 @@ def resume(journal: JournalOption = None) -> None:
 def accept_key(journal: JournalOption = None) -> None:
     """Go on with a new key after the journal's key was lost."""
     need_terminal()
-    from sagaflow_mcp.model.errors import JournalError
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         try:
             await engine.unlock()
         except JournalError:
@@ -71,12 +70,8 @@ def prune(
     """Delete old, settled runs from the journal."""
     if not preview:
         need_terminal()
-    from sagaflow_mcp.cli.printing import count
-    from sagaflow_mcp.engine.history import bring_up_to_date
-    from sagaflow_mcp.journal import pruning
-    from sagaflow_mcp.model.search import moment
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         now = engine.clock.now()
         before = moment(older_than, now)
         if before > now:
@@ -102,10 +97,8 @@ def backup(
     journal: JournalOption = None,
 ) -> None:
     """Copy the journal to a file, while servers keep running."""
-    from sagaflow_mcp.engine.vault import KEY_VARIABLE
-    from sagaflow_mcp.journal import upkeep
 
-    async def work(engine: "Engine") -> None:
+    async def work(engine: Engine) -> None:
         driver = engine.journal.driver
         in_variable = bool(os.environ.get(KEY_VARIABLE))
         if with_key and in_variable:

@@ -4,14 +4,18 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
+lazy import asyncio
 
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.cli.loading import check_journal, load_flow
+lazy from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE, checked_address, configured_address
+lazy from sagaflow_mcp.engine.temporal.dispatcher import check_settings
+lazy from sagaflow_mcp.flow import SagaFlow
+lazy from sagaflow_mcp.journal.location import driver_for
+lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 
 def worker(
@@ -22,13 +26,6 @@ def worker(
     journal: JournalOption = None,
 ) -> None:
     """Run a file's durable sagas, approved steps and undos until stopped."""
-    import asyncio
-
-    from sagaflow_mcp.cli.loading import check_journal, load_flow
-    from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE, checked_address, configured_address
-    from sagaflow_mcp.journal.location import driver_for
-    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
-
     if journal:
         os.environ["SAGAFLOW_JOURNAL"] = journal
     try:
@@ -45,9 +42,7 @@ def worker(
         fail(str(error))
 
 
-async def _work(flow: "SagaFlow", temporal: str | None) -> None:
-    import asyncio
-
+async def _work(flow: SagaFlow, temporal: str | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def stop_gently(*_: object) -> None:
@@ -57,8 +52,6 @@ async def _work(flow: "SagaFlow", temporal: str | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop_gently)
     if temporal:
-        from sagaflow_mcp.engine.temporal.dispatcher import check_settings
-
         await check_settings(temporal)
     async with flow:
         await flow.engine.ready()  # a wrong URL or key ends the command now

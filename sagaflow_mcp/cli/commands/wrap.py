@@ -3,16 +3,21 @@
 import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
+lazy import asyncio
 
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail, with_engine
+lazy from sagaflow_mcp.engine import snapshots
+lazy from sagaflow_mcp.engine.core import Engine
+lazy from sagaflow_mcp.journal.location import STARTED_FOR_WORK
+lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
+lazy from sagaflow_mcp.proxy import serving
+lazy from sagaflow_mcp.proxy.policy import SetupError
+lazy from sagaflow_mcp.proxy.server import Proxy
+lazy from sagaflow_mcp.proxy.setup import prepare
 
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.core import Engine
-
-T = TypeVar("T")
 CommandArgument = Annotated[list[str] | None, typer.Argument(help="After --, the command that starts the server.")]
 UrlOption = Annotated[str | None, typer.Option(help="An HTTP server to wrap, in place of a command.")]
 HeaderOption = Annotated[
@@ -23,13 +28,8 @@ ConfigOption = Annotated[
 ]
 
 
-def run_proxy(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def run_proxy[T](work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """A mistake in the setup ends the command with its message."""
-    import asyncio
-
-    from sagaflow_mcp.model.errors import SagaFlowError, UsageError
-    from sagaflow_mcp.proxy.policy import SetupError
-
     try:
         return asyncio.run(work())
     except (SetupError, UsageError, SagaFlowError) as error:
@@ -58,13 +58,7 @@ def wrap(
         fail("--host, --port, --auth and --stateless go with --http.")
 
     async def serve() -> None:
-        from sagaflow_mcp.proxy.setup import prepare
-
         setup = prepare(command or (), url=url, headers=header or (), policy=config, name=name)
-
-        from sagaflow_mcp.journal.location import STARTED_FOR_WORK
-        from sagaflow_mcp.proxy import serving
-        from sagaflow_mcp.proxy.server import Proxy
 
         proxy = Proxy(setup, journal=journal, one_client=not http, approve_in_client=approve_in_client, auth_file=auth)
         # Started only to carry out a decision, it opens no port, and ends when its starter closes stdin.
@@ -82,9 +76,8 @@ def snapshot(
     journal: JournalOption = None,
 ) -> None:
     """Write out a file as the journal kept it: before a step, or before an undo overwrote it."""
-    from sagaflow_mcp.engine import snapshots
 
-    async def read(engine: "Engine") -> list[bytes] | None:
+    async def read(engine: Engine) -> list[bytes] | None:
         await engine.unlock()
         return await snapshots.pieces_of(engine, hash)
 

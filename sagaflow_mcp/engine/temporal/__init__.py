@@ -2,13 +2,10 @@
 
 import os
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.model.errors import UsageError
-
-if TYPE_CHECKING:
-    from sagaflow_mcp.engine.temporal.dispatcher import Dispatcher
+lazy from sagaflow_mcp.engine.temporal.dispatcher import Dispatcher
 
 ADDRESS_VARIABLE = "SAGAFLOW_TEMPORAL"
 
@@ -27,9 +24,7 @@ def configured_address() -> str | None:
     return checked_address(address, ADDRESS_VARIABLE) if address else None
 
 
-def if_configured(engine: Engine) -> "Dispatcher | None":
+def if_configured(engine: Engine) -> Dispatcher | None:
     if (address := configured_address()) is None:
         return None
-    from sagaflow_mcp.engine.temporal.dispatcher import Dispatcher
-
     return Dispatcher(engine, address)

@@ -22,7 +22,7 @@ class Address:
         # Neither libpq's message nor the parts are shown: a password that was split wrongly is in them.
         try:
             parts = {name: str(value) for name, value in conninfo_to_dict(_LEASE.sub("", url).rstrip("?&")).items()}
-        except (psycopg.Error, UnicodeError):
+        except psycopg.Error, UnicodeError:
             raise JournalError(_MALFORMED) from None
         user, host, port, database = (parts.get(name, "") for name in ("user", "host", "port", "dbname"))
         if "@" in host + database or port.strip("0123456789,"):

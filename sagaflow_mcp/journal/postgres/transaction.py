@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar, Unpack, cast
+from typing import Any, NamedTuple, Unpack, cast
 
 import psycopg
 from psycopg.pq.abc import PGresult
@@ -16,8 +16,6 @@ from sagaflow_mcp.journal.queries import Likely, Query, Rows
 from sagaflow_mcp.journal.transaction import RunChanges, StepChanges, Transaction
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Owner, Run, Step, StepStatus, Turn
-
-T = TypeVar("T")
 
 _CROWDED_SECONDS = 30.0
 _NONE_LATER = "SELECT NOT EXISTS (SELECT FROM saga_step WHERE position > ?)"
@@ -98,7 +96,7 @@ class PostgresTransaction(Transaction):
         result = self.send()[-1]
         return _Answer(result.command_tuples or 0, self._wire.rows(result))
 
-    def read(self, query: Query[T]) -> T:
+    def read[T](self, query: Query[T]) -> T:
         if self._careful or not isinstance(query, Likely):
             return super().read(query)
         self._guesses.append(query.sql)
