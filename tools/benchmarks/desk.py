@@ -10,7 +10,7 @@ charges = []
 
 async def charge(invoice: int, cents: int, note: str = "") -> int:
     charges.append(invoice)
-    return len(charges)
+    return invoice  # a count would in time be the rare number that the searches look for
 
 
 async def count(invoice: int) -> int:

@@ -110,14 +110,15 @@ async def measure(rounds, scratch, small, large):
     times = await interleaved(rounds, ours=partial(start, large, ours), bare=partial(start, "bare", bare))
     compare("Start to first tool list", times["ours"], times["bare"], "bare")
     print(f"Memory then: {max(ours) / 1e6:.0f} MB, bare {max(bare) / 1e6:.0f} MB, {max(ours) / max(bare):.2f}x")
-    for label, words in (("log", ["log", "--journal", str(large)]), ("--help", ["--help"])):
-        took = await interleaved(rounds, ours=partial(command_seconds, sys.executable, "-m", "sagaflow_mcp", *words))
-        compare(f"sagaflow-mcp {label}", took["ours"], times["bare"], "bare start")
-
-    for words in (["log", "invoice", "4021"], ["log", "--server", "desk", "--status", "failed"], ["pending"]):
-        command = [sys.executable, "-m", "sagaflow_mcp", *words, "--journal", str(large)]
-        took = await interleaved(rounds, ours=partial(command_seconds, *command))
-        compare(f"sagaflow-mcp {' '.join(words)}"[:44], took["ours"], times["bare"], "bare start")
+    commands = ("--help", "log", "log invoice 4021", "log --server desk --status failed", "pending")
+    timers = {
+        line: partial(command_seconds, sys.executable, "-m", "sagaflow_mcp", *line.split(), "--journal", str(large))
+        for line in commands[1:]
+    }
+    timers["--help"] = partial(command_seconds, sys.executable, "-m", "sagaflow_mcp", "--help")
+    took = await interleaved(rounds, bare=partial(start, "bare", []), **timers)
+    for line in commands:
+        compare(f"sagaflow-mcp {line}"[:44], took[line], took["bare"], "bare start")
 
     async with SagaFlow("desk", journal=large) as big, SagaFlow("desk", journal=small) as little:
         await compare_searches(rounds, big, little)
