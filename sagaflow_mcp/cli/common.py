@@ -1,5 +1,7 @@
 """What commands share: options, output, an engine without tools, and the one way to ask a person."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -100,6 +102,7 @@ def with_engine[T](journal: str | None, work: Callable[[Engine], Awaitable[T]], 
         finally:
             await engine.close()
 
+    atexit.register(gc.freeze)  # or Python's last collections, of typer's and pydantic's classes, take a sixth of `log`
     try:
         return asyncio.run(run())
     except (SagaFlowError, UsageError) as error:

@@ -7,12 +7,13 @@ from typing import Any, TextIO
 
 from sagaflow_mcp.cli import finding, printing
 from sagaflow_mcp.cli.common import print_json, say
-from sagaflow_mcp.engine import file_states, history, intents, selecting
+from sagaflow_mcp.engine import history
 from sagaflow_mcp.engine.core import Engine
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.model import views
 from sagaflow_mcp.model.records import Run, Step
 from sagaflow_mcp.model.search import Search
+lazy from sagaflow_mcp.engine import file_states, intents, selecting
 
 _FOLLOW_SECONDS = 0.3
 _FOLLOWED_STEPS = 500

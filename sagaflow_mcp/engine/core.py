@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from sagaflow_mcp.engine import current, observing, target, vault
+from sagaflow_mcp.engine import current, observing
 from sagaflow_mcp.engine.action import Action
 from sagaflow_mcp.engine.clock import Clock, ServerClock
 from sagaflow_mcp.engine.observing import Observer, logger
@@ -25,6 +25,7 @@ from sagaflow_mcp.model import stored
 from sagaflow_mcp.model.errors import JournalError, SagaFlowError, UsageError
 from sagaflow_mcp.model.records import DEFAULT_TENANT, Closed, Owner, Run, RunKind, Step, new_run_id
 from sagaflow_mcp.model.settings import Budget, Limits
+lazy from sagaflow_mcp.engine import target, vault
 
 # What is done about a run that is due. By default it is driven here; a durable engine may drive it elsewhere.
 Waker = Callable[[Run], Awaitable[None]]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sagaflow_mcp.engine import proposals, reads, takeover
+from sagaflow_mcp.engine import reads, takeover
 from sagaflow_mcp.engine.core import Engine, not_found
 from sagaflow_mcp.journal import queries
 from sagaflow_mcp.journal.queries import Query
@@ -16,7 +16,7 @@ from sagaflow_mcp.model.errors import JournalError, SagaFlowError
 from sagaflow_mcp.model.records import STEP_STATUSES, Run, Step
 from sagaflow_mcp.model.search import Search, moment
 from sagaflow_mcp.model.values import storable
-lazy from sagaflow_mcp.engine import decisions
+lazy from sagaflow_mcp.engine import decisions, proposals
 
 ROWS_PER_QUERY = 500
 _SWEPT_PROPOSALS_MAX = 10_000

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 import aiosqlite
 
@@ -130,7 +131,7 @@ class SqliteDriver:
 
     def _uri(self, options: str) -> str:
         """With a mode, SQLite does not make an empty file in place of one that has gone."""
-        return f"{Path(self.place).absolute().as_uri()}?{options}"
+        return f"file:{quote(os.fsencode(Path(self.place).absolute()), safe='')}?{options}"  # `as_uri` is slow to load
 
     def _glance(self) -> closing[sqlite3.Connection]:
         """A connection for one query, which neither creates nor grows any file."""
