@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 lazy import asyncio
 
@@ -31,6 +32,11 @@ ToolOption = Annotated[str | None, typer.Option(help="Only this tool.")]
 ServerOption = Annotated[str | None, typer.Option(help="Only this server.")]
 ActorOption = Annotated[str | None, typer.Option(help="Only this actor.")]
 TenantOption = Annotated[str | None, typer.Option(help="Only this tenant.")]
+
+
+def user_path(text: str) -> Path:
+    """Not every shell expands `~`, and none does after `=`."""
+    return Path(os.path.expanduser(text))
 
 
 def styled(text: str, colour: str | None = None, *, bold: bool = False) -> str:

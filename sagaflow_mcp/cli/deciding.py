@@ -99,6 +99,8 @@ def _edited(shown: dict[str, Any], whole: str | None, settings: Sequence[str], i
             saved = click.edit(json.dumps(arguments, indent=2), extension=".json", require_save=False)
         except click.ClickException as error:
             fail(f"{error.message}. Nothing was changed.")
+        except ValueError as error:
+            fail(f"VISUAL or EDITOR is not a command: {error}. Nothing was changed.")
         arguments = parse_json(saved or "", "What you saved", typed_json.parse_object)
     return arguments
 

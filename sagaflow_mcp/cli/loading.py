@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
-from sagaflow_mcp.cli.common import BAD_USAGE, fail
+from sagaflow_mcp.cli.common import BAD_USAGE, fail, user_path
 from sagaflow_mcp.flow import SagaFlow
 from sagaflow_mcp.journal.location import driver_for, location_of
 from sagaflow_mcp.server.plain import PlainServerStarted, refusing_to_serve
@@ -18,7 +18,7 @@ from sagaflow_mcp.server.plain import PlainServerStarted, refusing_to_serve
 def split(given: str) -> tuple[Path, str | None]:
     file, colon, name = given.rpartition(":")
     named = bool(colon) and name.isidentifier()
-    return Path(file if named else given).expanduser().resolve(), name if named else None
+    return user_path(file if named else given).resolve(), name if named else None
 
 
 def load_flow(given: str) -> SagaFlow:

@@ -81,6 +81,7 @@ class Action:
     durable: bool = False
     vet: Callable[[], None] = lambda: None  # raises if a saga's code must not run
     namespace: dict[str, Any] = field(default_factory=dict)  # a saga's globals, where its steps' hooks live
+    has_imported: bool = False  # whether the lazy imports among them were carried out
     captured: dict[str, str] | None = None  # of a durable body's `step()`: hashes of what its closures hold
     origin: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # how to find it in such a namespace
 

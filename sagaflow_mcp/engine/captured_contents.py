@@ -19,6 +19,7 @@ from sagaflow_mcp.model.errors import Refused
 
 _ITEMS_MAX = 100
 _BATCHES = (list, set, deque, KeysView)
+_RECORDS = (dict, frozendict)
 _OWN_COPY = "Give each step its own copy"
 
 
@@ -115,7 +116,7 @@ class _Batch:
 
 
 def _has_lost_contents(mark: Any, value: Any) -> bool:
-    if value is None or isinstance(value, dict):  # a record can do without some of its fields
+    if value is None or isinstance(value, _RECORDS):  # a record can do without some of its fields
         return bool(mark) and not value
     return isinstance(mark, _Batch) and isinstance(value, _BATCHES) and mark.has_lost(value)
 
@@ -131,13 +132,13 @@ def _uses(function: Function, own: set[str]) -> Uses:
 
 
 def _at(given: dict[str, Any], path: Path) -> Any:
-    """None if there is nothing there. No property runs, nor any other code of the user's."""
+    """None if there is nothing there. No property runs, nor any `__getattr__`."""
     value = given.get(path[0])
     for key in path[1:]:
-        if not isinstance(value, dict):
+        if not isinstance(value, _RECORDS):
             value = attributes_of(value).get(key)
         else:
-            value = dict.get(value, key, dict.keys(value) if key in ("items", "keys", "values") else None)
+            value = value.get(key, value.keys() if key in ("items", "keys", "values") else None)
     return value
 
 
@@ -147,10 +148,10 @@ def _mark(value: Any) -> Any:
         return value
     if isinstance(value, _BATCHES):
         return _Batch(value)
-    fields = value if isinstance(value, dict) else attributes_of(value)
+    fields = value if isinstance(value, _RECORDS) else attributes_of(value)
     simple = {key: one for key, one in list(islice(fields.items(), _ITEMS_MAX)) if isinstance(one, SIMPLE)}
     return {key: one for key, one in simple.items() if not masking.is_credential_name(str(key))}
 
 
 def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, (*SIMPLE, *_BATCHES, dict, tuple)) and not value)
+    return value is None or (isinstance(value, (*SIMPLE, *_BATCHES, *_RECORDS, tuple)) and not value)

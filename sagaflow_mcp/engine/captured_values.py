@@ -9,6 +9,7 @@ from enum import Enum
 from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
+from string.templatelib import Template
 from typing import Any
 from uuid import UUID
 
@@ -76,6 +77,8 @@ def _parts(value: Any, own: set[str]) -> Named:
         yield from ((str(key), item) for key, item in value.items())
     elif isinstance(value, tuple) or (isinstance(value, list) and len(value) == 1):  # a longer one may get sorted
         yield from ((str(at), item) for at, item in enumerate(value))
+    elif isinstance(value, Template):
+        yield from _parts(value.values, own)
     elif inspect.isroutine(value) or isinstance(value, partial):
         yield from given_to(value, own)
     elif not (inspect.ismodule(value) or inspect.isclass(value)):

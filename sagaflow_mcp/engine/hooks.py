@@ -45,7 +45,7 @@ def action_of(engine: Engine, step: Step) -> Action | None:
         return None
     origin = step.detail.get("origin")
     if origin is None:
-        return engine.actions.get(step.tool)
+        return engine.actions.get(step.tool) or _after_lazy_imports(engine, step.tool)
     if remembered := engine.closures.get(step.run_id, {}).get(step.id):
         return remembered[0]
     saga = engine.actions.get(origin.get("saga", ""))
@@ -53,6 +53,15 @@ def action_of(engine: Engine, step: Step) -> Action | None:
         return None
     found = {name: _follow(saga.namespace, path) for name, path in origin["hooks"].items()}
     return ad_hoc.recovered(step.tool, found, origin["options"]) if all(found.values()) else None
+
+
+def _after_lazy_imports(engine: Engine, tool: str) -> Action | None:
+    """A tool is declared when its module is imported, which a saga's module may have put off. Each is tried once."""
+    for saga in [one for one in list(engine.actions.values()) if one.kind == "saga" and not one.has_imported]:
+        saga.has_imported = True
+        for name in list(saga.namespace):
+            global_in(saga.namespace, name)
+    return engine.actions.get(tool)
 
 
 def path_to(function: Callable[..., Any], namespace: dict[str, Any]) -> str | None:

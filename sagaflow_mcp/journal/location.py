@@ -35,7 +35,7 @@ def driver_for(location: Location = None, table_prefix: str | None = None) -> An
             "a journal is a file's path or a postgresql:// URL, and this looks like PostgreSQL's keyword=value form. "
             "Write it as postgresql://USER@HOST/DATABASE."
         )
-    return SqliteDriver(None if place == ":memory:" else Path(place).expanduser().resolve(), prefix)
+    return SqliteDriver(None if place == ":memory:" else Path(os.path.expanduser(place)).resolve(), prefix)
 
 
 def _server_driver(scheme: str, url: str, prefix: str | None) -> SharedDriver:

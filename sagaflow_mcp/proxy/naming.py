@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sagaflow_mcp.model import masking
-from sagaflow_mcp.proxy.policy import UpstreamSpec
+from sagaflow_mcp.proxy.policy import SetupError, UpstreamSpec
 
 _PACKAGE = re.compile(r"[@\w./\\-]*(mcp|server)[@\w./\\-]*", re.IGNORECASE)
 _RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{12}")
@@ -66,7 +66,10 @@ def _is_package(word: str) -> bool:
 def describe(spec: UpstreamSpec) -> str:
     """The command or URL, without the parts that could be credentials."""
     if spec.url:
-        parts = urlsplit(spec.url)
+        try:
+            parts = urlsplit(spec.url)
+        except ValueError:  # its message may quote a password
+            raise SetupError("An upstream's URL has a host that cannot be read. Check its brackets.") from None
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
     program, *words = masking.mask(spec.command)[0]
     shown = [_as_path(w, spec) or (w if re.fullmatch(r"--?[a-z-]+", w) or _is_package(w) else "…") for w in words]

@@ -47,7 +47,7 @@ def prepare(
     name: str | None = None,
 ) -> Setup:
     """Raises SetupError. Starts nothing."""
-    path = policy.expanduser().resolve() if policy else None
+    path = Path(os.path.expanduser(policy)).resolve() if policy else None
     said = load(path, Policy) if path else Policy()
     if [bool(command), bool(url), bool(said.upstreams)].count(True) != 1:
         raise SetupError("Name what to wrap in one way: `-- COMMAND...`, --url, or --config with [upstreams.NAME].")

@@ -122,7 +122,7 @@ class GuardedServer:
             hints = ToolAnnotations(read_only_hint=False, destructive_hint=kind == "irreversible")
         try:
             tool = existing or Tool.from_function(function, name=name, annotations=hints)
-        except (InvalidSignature, ValueError) as error:
+        except (InvalidSignature, NameError, ValueError) as error:
             raise UsageError(f"{name} cannot be a tool: {error}") from error
         return FunctionTool(tool, kind, self._idle_context)
 

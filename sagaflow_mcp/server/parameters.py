@@ -49,7 +49,7 @@ class Parameters:
         secrets: set[str] = set()
         validated = self._validate(given)
         try:
-            data = dict(validated) if is_flat(validated) else to_json(validated, secrets)
+            data = dict(validated) if is_flat(validated) else to_json(_without_sentinels(validated, given), secrets)
         except Exception as error:
             raise SagaFlowError(
                 "invalid_arguments",
@@ -63,7 +63,7 @@ class Parameters:
             chosen = {
                 name: value for name, value in validated.items() if name in given or not is_invented(self._fields[name])
             }
-            arguments.identity = to_json(comparable(chosen), secrets)
+            arguments.identity = to_json(comparable(_without_sentinels(chosen, given)), secrets)
         if data != given:
             self._keep_what_storage_loses(arguments, given, validated)
         return arguments
@@ -102,11 +102,16 @@ class Parameters:
             sent = to_json(_by_field(given), arguments.secrets)
             tries = (_filled_in(sent, data), sent)
             arguments.given = next((one for one in tries if self._read_back(one) == validated), None)
-        is_stable = read_back is not None and to_json(read_back, set()) == data
+        is_stable = read_back is not None and to_json(_without_sentinels(read_back, data), set()) == data
         if arguments.given is None and not is_stable:
             arguments.given = to_json(given, arguments.secrets)
         if arguments.identity is None and (is_stable or read_back is None):  # other calls may have the same `data`
             arguments.identity = arguments.given
+
+
+def _without_sentinels(arguments: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A sentinel default stands for an argument that was left out, and so it is stored."""
+    return {name: value for name, value in arguments.items() if name in given or type(value) is not sentinel}
 
 
 def _by_field(value: Any) -> Any:

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -95,6 +96,26 @@ async def test_export_is_whole_masked_and_overwrites_nothing(do, tmp_path):
     assert (charge["arguments"]["password"], note["arguments"]["text"]) == ("***", "long " * 5000)
     script("export", "-o", str(file), "--tool", "charge").says(1, "File exists")
     assert script("export").raw == file.read_text()
+
+
+async def test_a_tilde_is_the_home_folder_in_any_path(do):
+    await do("write_note", name="a", text="b")
+    script("export", "--output=~/steps.jsonl").says(0, "1 step")
+    script("backup", "~/copy.db").says(0)
+    assert (Path.home() / "steps.jsonl").exists() and (Path.home() / "copy.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "said"),
+    [
+        (["log", "--journal", "~nobody-here/x"], 1, "There is no journal"),
+        (["serve", "~nobody-here/x.py"], 2, "There is no file"),
+        (["wrap", "--config", "~nobody-here/x"], 1, "cannot be read"),
+        (["wrap", "--url", "http://["], 1, "cannot be read"),
+    ],
+)
+def test_a_place_that_cannot_exist_gets_a_message(args, status, said):
+    assert "Traceback" not in script(*args).says(status, said).text
 
 
 @pytest.mark.parametrize(("args", "for_typer"), [(["--help"], set()), (["log"], {"pydantic"})])

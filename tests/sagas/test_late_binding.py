@@ -1,12 +1,14 @@
-"""Lazy imports, annotations that are read only when asked for, and frozen dicts."""
+"""Lazy imports, annotations that are read only when asked for, frozen dicts and sentinels."""
 
 import sys
+from datetime import datetime
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import pytest
 from pydantic import SecretStr
 
-from sagaflow_mcp import Refused, SagaError, step
+from sagaflow_mcp import Refused, SagaError, UsageError, current_step, step
 from tests.sagas.kit import failure
 
 if TYPE_CHECKING:
@@ -37,6 +39,20 @@ async def trip() -> None:
 async def notify() -> None:
     await asyncio.get_running_loop().run_in_executor(None, send, "all")
 """
+BILLING = """
+from shop import flow, refunded
+
+@flow.step(undo=refunded.append)
+def charge(cents: int) -> int:
+    return cents
+"""
+ORDERS = """
+lazy from billing import charge
+
+@flow.saga
+async def order() -> None:
+    await charge(5)
+"""
 
 
 @pytest.fixture
@@ -61,6 +77,26 @@ async def test_a_later_process_finds_an_undo_behind_a_lazy_import(make_flow, tri
         second.saga(trips("trip"))
         await second.undo([run_id], by="reviewer")
     assert sys.modules["hotels"].log == ["-2", "-1"]
+
+
+async def test_a_later_process_finds_a_tool_whose_module_it_has_not_imported(make_flow, tmp_path, monkeypatch):
+    (tmp_path / "billing.py").write_text(BILLING)
+    monkeypatch.syspath_prepend(tmp_path)
+    refunded = []
+
+    def start():
+        sys.modules.pop("billing", None)
+        monkeypatch.setitem(sys.modules, "shop", shop := ModuleType("shop"))
+        shop.flow, shop.refunded = make_flow(), refunded
+        exec(ORDERS, vars(shop))
+        return shop
+
+    async with (shop := start()).flow:
+        run_id = (await shop.order.attempt()).run_id
+    async with start().flow as later:
+        await later.undo(run_id)
+    del sys.modules["billing"]
+    assert refunded == [5]
 
 
 async def test_a_lazily_imported_tool_is_not_handed_to_a_thread(flow, trips):
@@ -109,3 +145,44 @@ async def test_a_secret_in_a_frozen_dict_reaches_the_undo_and_is_not_shown(flow)
     answer = await flow.call("issue", {})
     await flow.undo([answer.step_id], by="reviewer")
     assert undone == [{"code": "planted-4021"}] and "planted" not in str(await flow.inspect(answer.step_id))
+
+
+async def test_a_tool_whose_own_type_is_not_defined_is_refused_by_name(flow):
+    def charge() -> Receipt: ...
+
+    with pytest.raises(UsageError, match=r"charge cannot be a tool.*Receipt"):
+        flow.step(undo=print)(charge)
+
+
+@pytest.mark.parametrize("mistake", ["refilled", "emptied"])
+async def test_a_change_inside_a_frozen_dict_stops_an_undo(flow, mistake):
+    refunded = []
+
+    @flow.saga
+    async def order() -> None:
+        request = frozendict(line={}, seats=["a"])
+        for request["line"]["who"] in "ab" if mistake == "refilled" else "a":
+            await step(
+                "pay",
+                lambda: [request["line"]["who"], *request["seats"]],
+                undo=lambda: refunded.extend(request["line"]["who"] for _ in request["seats"]),
+                undo_retry=1,
+            )
+        if mistake == "emptied":
+            request["seats"].clear()
+        raise Refused("no crew")
+
+    assert ((await failure(order())).outcome, refunded) == ("failed", ["b"] if mistake == "refilled" else [])
+
+
+async def test_an_argument_left_to_its_sentinel_default_stays_left_out(flow):
+    unset, seen = sentinel("unset"), []
+
+    @flow.step(undo=lambda: seen.append(("undo", current_step().args["note"])))
+    def edit(due: datetime, note: str | None = unset) -> None:
+        seen.append(("run", note))
+
+    left_out = {"due": "2027-01-01T00:00:00Z"}
+    first, again, _ = [await flow.call("edit", given) for given in (left_out, left_out, {**left_out, "note": None})]
+    await flow.undo(first.step_id)
+    assert again.replayed and seen == [("run", unset), ("run", None), ("undo", unset)]

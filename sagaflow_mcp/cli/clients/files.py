@@ -69,7 +69,7 @@ class Entry:
 
 class ConfigFile:
     def __init__(self, client: str, path: Path, *, of_project: bool = False) -> None:
-        self.client, self.path = client, path.expanduser().absolute()
+        self.client, self.path = client, Path(os.path.expanduser(path)).absolute()
         self.of_project = of_project  # it may have come with a repository, so its commands are not yet trusted
         self.section = _SECTIONS.get(client, "mcpServers")
         self.backup: Path | None = None

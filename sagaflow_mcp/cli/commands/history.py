@@ -18,6 +18,7 @@ from sagaflow_mcp.cli.common import (
     UntilOption,
     fail,
     say,
+    user_path,
     with_engine,
 )
 lazy from sagaflow_mcp.cli import finding, printing, reading
@@ -79,7 +80,10 @@ def pending(
 def export(
     context: typer.Context,
     words: Words = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A new file. Default: print.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", parser=user_path, metavar="FILE", help="A new file. Default: print."),
+    ] = None,
     tool: ToolOption = None,
     status: StatusOption = None,
     server: ServerOption = None,

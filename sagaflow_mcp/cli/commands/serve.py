@@ -2,11 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail
+from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, user_path
 from sagaflow_mcp.model.display import visible
 lazy from sagaflow_mcp.cli.loading import check_journal, load_flow
 lazy from sagaflow_mcp.engine import temporal
@@ -21,7 +22,9 @@ def serve(
     http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP at /mcp, not stdio.")] = False,
     host: Annotated[str | None, typer.Option(help="Implies --http. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="Implies --http. Default: 8000.")] = None,
-    auth: Annotated[str | None, typer.Option(metavar="FILE.toml", help="Who may call over HTTP.")] = None,
+    auth: Annotated[
+        Path | None, typer.Option(parser=user_path, metavar="FILE.toml", help="Who may call over HTTP.")
+    ] = None,
     no_console: Annotated[bool, typer.Option("--no-console", help="Over HTTP, serve no console.")] = False,
     stateless: Annotated[bool, typer.Option("--stateless", help="Over HTTP, keep no sessions.")] = False,
     approve_in_client: Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, insist, need_terminal, say, with_engine
+from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, insist, need_terminal, say, user_path, with_engine
 lazy from sagaflow_mcp.cli.printing import count
 lazy from sagaflow_mcp.engine import decisions, intents
 lazy from sagaflow_mcp.engine.core import Engine, os_user
@@ -92,7 +92,7 @@ def prune(
 
 
 def backup(
-    file: Annotated[Path, typer.Argument(help="A new file.")],
+    file: Annotated[Path, typer.Argument(parser=user_path, help="A new file.")],
     with_key: Annotated[bool, typer.Option("--with-key", help="Also copy the key, to FILE.key.")] = False,
     journal: JournalOption = None,
 ) -> None:

@@ -8,7 +8,7 @@ lazy import asyncio
 
 import typer
 
-from sagaflow_mcp.cli.common import JournalOption, fail, with_engine
+from sagaflow_mcp.cli.common import JournalOption, fail, user_path, with_engine
 lazy from sagaflow_mcp.engine import snapshots
 lazy from sagaflow_mcp.engine.core import Engine
 lazy from sagaflow_mcp.journal.location import STARTED_FOR_WORK
@@ -49,7 +49,10 @@ def wrap(
     http: Annotated[bool, typer.Option("--http", help="Serve over HTTP, not stdio.")] = False,
     host: Annotated[str, typer.Option(help="For --http.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="For --http.")] = 8000,
-    auth: Annotated[Path | None, typer.Option(help="For --http: a TOML file that says who may call.")] = None,
+    auth: Annotated[
+        Path | None,
+        typer.Option(parser=user_path, metavar="FILE", help="For --http: a TOML file that says who may call."),
+    ] = None,
     console: Annotated[bool, typer.Option(help="For --http: serve the approvers' console too.")] = True,
     stateless: Annotated[bool, typer.Option("--stateless", help="For --http: keep no sessions.")] = False,
 ) -> None:
@@ -72,7 +75,7 @@ def wrap(
 
 def snapshot(
     hash: Annotated[str, typer.Argument(help="A file's hash, as `show` prints it: file-...")],
-    to: Annotated[Path, typer.Argument(help="A new file to write it to.")],
+    to: Annotated[Path, typer.Argument(parser=user_path, help="A new file to write it to.")],
     journal: JournalOption = None,
 ) -> None:
     """Write out a file as the journal kept it: before a step, or before an undo overwrote it."""
