@@ -277,7 +277,9 @@ class Job:
         self.pay({"name": self.name})
 
 
-@pytest.mark.parametrize("given_by", ["default", "closure", "partial", "helper", "undo", "inner", "object", "method"])
+@pytest.mark.parametrize(
+    "given_by", ["default", "closure", "partial", "template", "helper", "undo", "inner", "object", "method"]
+)
 async def test_a_loop_that_replays_in_another_order_pays_nobody_twice(flow, given_by):
     people, paid = [{"name": name, "letter": "x" * 9000} for name in ("ann", "bob")], []
 
@@ -299,6 +301,7 @@ async def test_a_loop_that_replays_in_another_order_pays_nobody_twice(flow, give
                 "default": lambda one=first: pay(one),
                 "closure": lambda: pay(first),
                 "partial": partial(pay, first),
+                "template": lambda text=t"{first}": pay(*text.values),
             }
             job, inner = Job(first["name"], pay), lambda: pay(first)
             runs |= {"inner": lambda: inner(), "object": lambda: job.run(), "method": job.run}
