@@ -36,11 +36,11 @@ class BatchedIndex(ABC):
     def catch_up(self, tx: Transaction) -> bool:
         if tx.setting(INDEXED_UP_TO) is None:
             self.start_afresh(tx)
-        deadline = time.monotonic() + _BATCH_SECONDS
         rows = queries.many(lambda row: (Step._make(row[:-1]), row[-1]))
         changed = tx.read(Query(f"{_WITH_GOAL} WHERE s.position IN ({_CHANGED} LIMIT ?)", (_BATCH_STEPS,), rows))
         sql = f"{_WITH_GOAL} WHERE s.position > {_WATERMARK} ORDER BY s.position LIMIT ?"
         new = tx.read(Query(sql, (_BATCH_STEPS,), rows))
+        deadline = time.monotonic() + _BATCH_SECONDS  # from here, or a slow read would be repeated for each step
         for step, goal in changed:
             self.forget(tx, step.position)
             self._index(tx, step, goal)
