@@ -6,7 +6,7 @@ refills, a batch that loses items, and what a step filled in that a replay has n
 
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, KeysView
+from collections.abc import Awaitable, Callable, Iterable, KeysView
 from itertools import islice
 from typing import Any
 
@@ -50,20 +50,21 @@ class _Watch:
         self._by_run, by_undo = _uses(run, self._own), _uses(undo, self._own)
         self.paths = [path for path in by_undo.reads if path[0] in self._given and not by_undo.changes(path)]
         self._shared = {path for path in self.paths if self._by_run.sees(path) and not self._by_run.changes(path)}
-        self._found = self._look(self._given)
+        self._found = self._look(self.paths)
         self._must_stay: dict[Path, Any] = {}
 
-    def _look(self, given: dict[str, Any]) -> dict[Path, Any]:
-        return {path: _mark(_at(given, path)) for path in self.paths}
+    def _look(self, paths: Iterable[Path]) -> dict[Path, Any]:
+        return {path: _mark(_at(self._given, path)) for path in paths}
 
     def meet_next_turn(self, later: _Watch) -> None:
         """Two undos with the very same variables and no result make one call twice, whatever their steps did."""
         same = {name for name, value in self._given.items() if later._given.get(name) is value}
+        varied = [path for path in self.paths if path[0] in same and self._found[path] != later._found.get(path)]
+        if not varied:
+            return
         are_alike = len(same) == len(self._given) and not undo_takes_result(self._undo)
-        for path in self.paths:
+        for path in varied:
             was, now = self._found[path], later._found.get(path)
-            if path[0] not in same or was == now:
-                continue
             if path not in self._shared:
                 if are_alike and len(path) > 1:  # it was filled in after this step, as with its result
                     self._must_stay[path] = now
@@ -72,12 +73,12 @@ class _Watch:
 
     def around_run(self, run: Callable[[Arguments], Awaitable[Any]]) -> Callable[[Arguments], Awaitable[Any]]:
         async def noting(arguments: Arguments) -> Any:
-            self._has_run, before = True, self._look(self._given)
+            self._has_run, before = True, self._look(self._shared)
             try:
                 return await run(arguments)
             finally:  # what a step changes is its effect, not its input
-                after = self._look(self._given)
-                self._shared = {path for path in self._shared if after[path] == before[path]}
+                after = self._look(before)
+                self._shared = {path for path in before if after[path] == before[path]}
 
         return noting
 

@@ -4,10 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 lazy import psutil
-lazy from filelock import (
-    BaseFileLock,
-    FileLock,  # slow to import, and commands that only read never need it
-)
+lazy from filelock import BaseFileLock, FileLock  # slow to import, and commands that only read never need it
 
 from sagaflow_mcp.model.errors import JournalError
 from sagaflow_mcp.model.records import Owner

@@ -123,16 +123,8 @@ def test_quick_commands_import_nothing_heavy(args, for_typer):
     imports = script(*args, command=[sys.executable, "-X", "importtime", "-m", "sagaflow_mcp"]).says(0).raw
     modules = {line.split("|")[-1].strip().split(".")[0] for line in imports.splitlines()}
     assert "typer" in modules
-    assert not (modules - for_typer) & {
-        "mcp",
-        "pydantic",
-        "rich",
-        "anyio",
-        "cryptography",
-        "psutil",
-        "jinja2",
-        "tomlkit",
-    }
+    heavy = {"mcp", "pydantic", "rich", "anyio", "cryptography", "psutil", "jinja2", "tomlkit"}
+    assert not (modules - for_typer) & heavy
 
 
 @given(st.text(st.characters()))

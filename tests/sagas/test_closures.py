@@ -31,6 +31,19 @@ async def failing(flow, body, **options):
     return (await book.attempt()).error
 
 
+async def failing_after_a_replay(flow, clock, body):
+    @flow.saga(durable=True)
+    async def book() -> None:
+        await body()
+        await sleep("rest", 10)
+        raise Refused("no crew")
+
+    handle = await book.start()
+    await parked(flow, handle.run_id)
+    clock.advance(10)
+    return await failure(handle.result(60))
+
+
 @pytest.mark.parametrize("durable", [False, True])
 async def test_an_undo_that_would_get_a_later_seat_is_stopped_and_its_step_stands(flow, held, durable):
     async def body():
@@ -166,18 +179,12 @@ async def test_an_undo_whose_record_was_changed_in_place_is_stopped(flow, durabl
 
 
 async def test_a_record_changed_in_place_is_noticed_for_a_replayed_step(flow, held, clock):
-    @flow.saga(durable=True)
-    async def book() -> None:
+    async def body():
         order = {}
         for order["seat"] in "AB":
             await step("hold", lambda: held.add(order["seat"]), undo=lambda: held.remove(order["seat"]), undo_retry=1)
-        await sleep("rest", 10)
-        raise Refused("no crew")
 
-    handle = await book.start()
-    await parked(flow, handle.run_id)
-    clock.advance(10)
-    error = await failure(handle.result(60))
+    error = await failing_after_a_replay(flow, clock, body)
     assert (error.undone, held) == (["hold#2"], {"A"}) and "its own copy" in error.standing[0]["reason"]
 
 
@@ -269,8 +276,7 @@ async def test_a_result_kept_under_one_key_in_a_loop_is_not_undone_twice(flow):
 
 @pytest.mark.parametrize("shape", ["listed", "keyed", "assigned", "returned"])
 async def test_an_undo_needs_what_its_replayed_step_left_in_memory(flow, held, clock, shape):
-    @flow.saga(durable=True)
-    async def book() -> None:
+    async def body():
         made, kept, seat, trail = [], {}, None, []
 
         def hold():
@@ -288,13 +294,8 @@ async def test_an_undo_needs_what_its_replayed_step_left_in_memory(flow, held, c
             "returned": lambda got: (held.remove(got), trail.append("released")),
         }
         await step("hold", hold, undo=undos[shape], undo_retry=1)
-        await sleep("rest", 10)
-        raise Refused("no crew")
 
-    handle = await book.start()
-    await parked(flow, handle.run_id)
-    clock.advance(10)
-    error = await failure(handle.result(60))
+    error = await failing_after_a_replay(flow, clock, body)
     assert (error.outcome, held) == (("compensated", set()) if shape == "returned" else ("failed", {"A"}))
     assert all("does not run again" in one["reason"] for one in error.standing)
 

@@ -16,6 +16,7 @@ import platformdirs
 
 from sagaflow_mcp.cli.clients import Client
 from sagaflow_mcp.cli.clients.documents import Document, JsonDocument, TomlDocument
+from sagaflow_mcp.cli.common import user_path
 
 _SECTIONS = {"vscode": "servers", "codex": "mcp_servers"}
 _PROJECT_FILES = {
@@ -69,7 +70,7 @@ class Entry:
 
 class ConfigFile:
     def __init__(self, client: str, path: Path, *, of_project: bool = False) -> None:
-        self.client, self.path = client, Path(os.path.expanduser(path)).absolute()
+        self.client, self.path = client, user_path(str(path)).absolute()
         self.of_project = of_project  # it may have come with a repository, so its commands are not yet trusted
         self.section = _SECTIONS.get(client, "mcpServers")
         self.backup: Path | None = None

@@ -10,6 +10,7 @@ import typer
 
 from sagaflow_mcp.cli.clients import Client
 from sagaflow_mcp.cli.common import BAD_USAGE, NOT_DONE, JournalOption, JsonOption, fail, print_json, say
+from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 lazy from sagaflow_mcp.cli import checkup
 lazy from sagaflow_mcp.cli.clients import files
 lazy from sagaflow_mcp.cli.clients.files import ConfigError, ConfigFile
@@ -17,7 +18,6 @@ lazy from sagaflow_mcp.cli.clients.guarding import guarded
 lazy from sagaflow_mcp.cli.clients.installing import Installer
 lazy from sagaflow_mcp.cli.loading import split
 lazy from sagaflow_mcp.journal.location import default_path, driver_for, location_of
-lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 ClientOption = Annotated[Client, typer.Option(help="Whose configuration.")]
 ProjectOption = Annotated[bool, typer.Option("--project", help="Only the file of the project in this folder.")]

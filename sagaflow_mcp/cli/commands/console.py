@@ -1,9 +1,9 @@
 """sagaflow-mcp console"""
 
+import os
 import sys
 from contextlib import suppress
 from typing import Annotated
-lazy import os
 lazy import subprocess
 lazy import threading
 lazy import webbrowser

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, fail
+from sagaflow_mcp.model.errors import UsageError
 lazy from sagaflow_mcp.journal.schema import migrations
-lazy from sagaflow_mcp.model.errors import UsageError
 
 
 class Dialect(StrEnum):

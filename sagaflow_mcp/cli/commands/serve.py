@@ -9,12 +9,12 @@ import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, user_path
 from sagaflow_mcp.model.display import visible
+from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 lazy from sagaflow_mcp.cli.loading import check_journal, load_flow
 lazy from sagaflow_mcp.engine import temporal
 lazy from sagaflow_mcp.flow import SagaFlow
 lazy from sagaflow_mcp.journal.location import driver_for
 lazy from sagaflow_mcp.journal.sqlite import SqliteDriver
-lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 
 def serve(

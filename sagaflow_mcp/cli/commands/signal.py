@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail, insist, parse_json, say, with_engine
+from sagaflow_mcp.model.display import visible
 lazy from sagaflow_mcp.cli import finding
 lazy from sagaflow_mcp.engine import decisions, runs
 lazy from sagaflow_mcp.engine.core import Engine
 lazy from sagaflow_mcp.journal import queries
 lazy from sagaflow_mcp.model import masking
-lazy from sagaflow_mcp.model.display import visible
 lazy from sagaflow_mcp.model.records import Run
 lazy from sagaflow_mcp.model.values import readable
 

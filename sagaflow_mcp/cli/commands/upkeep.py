@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 from sagaflow_mcp.cli.common import BAD_USAGE, JournalOption, fail, insist, need_terminal, say, user_path, with_engine
+from sagaflow_mcp.model.errors import JournalError
 lazy from sagaflow_mcp.cli.printing import count
 lazy from sagaflow_mcp.engine import decisions, intents
 lazy from sagaflow_mcp.engine.core import Engine, os_user
 lazy from sagaflow_mcp.engine.history import bring_up_to_date
 lazy from sagaflow_mcp.engine.vault import KEY_VARIABLE
 lazy from sagaflow_mcp.journal import pruning, queries, upkeep
-lazy from sagaflow_mcp.model.errors import JournalError
 lazy from sagaflow_mcp.model.search import moment
 
 

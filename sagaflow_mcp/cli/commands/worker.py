@@ -10,12 +10,12 @@ lazy import asyncio
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail
+from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 lazy from sagaflow_mcp.cli.loading import check_journal, load_flow
 lazy from sagaflow_mcp.engine.temporal import ADDRESS_VARIABLE, checked_address, configured_address
 lazy from sagaflow_mcp.engine.temporal.dispatcher import check_settings
 lazy from sagaflow_mcp.flow import SagaFlow
 lazy from sagaflow_mcp.journal.location import driver_for
-lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 
 
 def worker(

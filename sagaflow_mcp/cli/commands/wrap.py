@@ -9,10 +9,10 @@ lazy import asyncio
 import typer
 
 from sagaflow_mcp.cli.common import JournalOption, fail, user_path, with_engine
+from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 lazy from sagaflow_mcp.engine import snapshots
 lazy from sagaflow_mcp.engine.core import Engine
 lazy from sagaflow_mcp.journal.location import STARTED_FOR_WORK
-lazy from sagaflow_mcp.model.errors import SagaFlowError, UsageError
 lazy from sagaflow_mcp.proxy import serving
 lazy from sagaflow_mcp.proxy.policy import SetupError
 lazy from sagaflow_mcp.proxy.server import Proxy
